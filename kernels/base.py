@@ -1,0 +1,33 @@
+"""What every kernel class provides to the compiler and the manifest."""
+
+import inspect
+from typing import Any
+
+from cutlass import Int32, Int64, cute
+
+Pointer = Int64  # A byte address in global memory, aligned to 16.
+
+
+class Kernel:
+    """One configuration of an algorithm. Subclasses put the device code in `kernel`."""
+
+    threads: int
+    shared_bytes: int = 0
+    resident_blocks: int = 0  # If set, caps the registers so that this many blocks fit on an SM.
+    kernel: Any
+
+    def facts(self) -> dict[str, int]:
+        """What the planner needs to know beyond the configuration."""
+        return {"threads": self.threads, "shared_bytes": self.shared_bytes}
+
+    def parameters(self) -> dict[str, Any]:
+        signature = inspect.signature(self.kernel)
+        return {name: parameter.annotation for name, parameter in signature.parameters.items()}
+
+    @cute.jit
+    def __call__(self, blocks: Int32, *arguments: Any) -> None:
+        # Never run: the bridge launches the cubin. The grid must still be a run-time value, or
+        # the DSL folds the block index to a constant.
+        self.kernel(*arguments).launch(
+            grid=[blocks, 1, 1], block=[self.threads, 1, 1], min_blocks_per_mp=self.resident_blocks
+        )
