@@ -1,0 +1,72 @@
+"""The ways to build a short-row kernel for one capacity, ranked by estimated cost.
+
+The estimate picks what `benchmarks.tune` measures, and configures fits that nobody has tuned.
+"""
+
+import itertools
+import math
+
+from kernels.encoding import Format
+from kernels.networks import LaneTopK
+from kernels.specs import ShortSpec
+
+_MOST_KEYS = 128  # Keys a lane in one round: more spill registers.
+_MOST_SEGMENT_BYTES = 512  # Bytes a lane: more leave too few warps on an SM.
+_LEAST_TILE_BYTES = 2048  # Bytes a warp: fewer keep too few loads in flight.
+
+
+class _Tally:
+    """Counts the issue slots of a `LaneTopK`."""
+
+    def __init__(self) -> None:
+        self.slots = 0.0
+
+    def lowest(self) -> None:
+        pass
+
+    def exchange(self, a: None, b: None) -> tuple[None, None]:
+        self.slots += 2.7
+        return a, b
+
+    def contest(self, a: None, b: None) -> None:
+        self.slots += 2
+
+    def shuffle(self, key: None, mask: int) -> None:
+        self.slots += 1.3
+
+    def keep(self, mine: None, theirs: None, bit: int) -> None:
+        self.slots += 2
+
+
+def estimate(spec: ShortSpec) -> float:
+    """Issue slots a row."""
+    fmt, tally = Format(spec.dtype), _Tally()
+    starts, span = 1, spec.n // spec.lanes
+    tally.slots += 100 / spec.turns + 16 * spec.k / spec.lanes
+    for group in (*spec.groups, 1):
+        keys = starts * span // group
+        if keys > _MOST_KEYS:
+            return math.inf
+        words = starts * span * fmt.size / 4
+        tally.slots += 8 * starts + 2 * words + keys * (3 if group == 1 else 7)
+        LaneTopK(tally, spec.lanes, spec.k)([None] * keys, ordered=group == 1)
+        starts, span = spec.k // spec.lanes, group
+    crowding = 1.25 if spec.n * fmt.size > spec.lanes * _MOST_SEGMENT_BYTES // 2 else 1
+    return tally.slots * spec.lanes * crowding
+
+
+def ranked(dtype: str, n: int, k: int) -> list[ShortSpec]:
+    """Configurations for rows of up to `n` and any k up to `k`, the most promising first."""
+    fmt, k = Format(dtype), 1 << (k - 1).bit_length()
+    sizes = (64, 32, 16, 8, 4, 2)
+    rounds = [groups for count in range(3) for groups in itertools.combinations(sizes, count)]
+    specs = []
+    for lanes, groups in itertools.product((1, 2, 4, 8, 16, 32), rounds):
+        step = lanes * max((fmt.per_chunk, *groups))
+        capacity = -(-max(n, k) // step) * step
+        segment_bytes = capacity // lanes * fmt.size
+        turns = max(_LEAST_TILE_BYTES // (32 * segment_bytes), 1)
+        spec = ShortSpec(dtype, capacity, k, lanes, groups, offload=60, turns=turns)
+        if spec.flaw() is None and segment_bytes <= _MOST_SEGMENT_BYTES and k <= 32 * lanes:
+            specs.append(spec)
+    return sorted((spec for spec in specs if estimate(spec) < math.inf), key=estimate)
