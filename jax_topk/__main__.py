@@ -1,0 +1,148 @@
+"""Reports the installation, checks the kernels on this GPU, and explains and times a shape."""
+
+import argparse
+import math
+import platform
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import metadata
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+import jax_topk
+from jax_topk import _bridge, _lowering, _manifest, _oracle, _plan
+from jax_topk._manifest import NoKernel
+
+# (rows, N, k): between them they reach every kernel family.
+_CHECKS = ((301, 256, 8), (37, 1001, 100), (140, 9001, 600), (2, 151936, 50))
+_CALLS_PER_RUN = 20  # Timed in one program, so that Python's dispatch does not show.
+
+
+def describe_installation() -> list[str]:
+    """Prints versions, devices and built architectures. Returns what is wrong."""
+    print(f"jax_topk {jax_topk.__version__}, Python {platform.python_version()}")
+    print(f"jax {jax.__version__}, jaxlib {metadata.version('jaxlib')}")
+    for device in jax.local_devices():
+        capability = getattr(device, "compute_capability", None)
+        print(
+            f"device {device.id}: {device.device_kind}"
+            + (f", capability {capability}" if capability else "")
+        )
+    try:
+        manifest = _manifest.installed()
+        print(f"built: {len(manifest.kernels)} kernels for {', '.join(manifest.architectures)}")
+        for kernel in manifest.kernels:
+            for arch in manifest.architectures:
+                kernel.cubin(arch)
+        _bridge.check_loaded()
+        _lowering.architectures(manifest, _lowering.visible_gpus())
+    except NoKernel as problem:
+        return [str(problem)]
+    return []
+
+
+def _tied_rows(shape: Sequence[int], dtype: str) -> Any:
+    rows = np.random.default_rng(0).standard_normal(shape, np.float32)
+    rows[::2] = (4 * rows[::2]).round()
+    return rows.astype(jnp.dtype(dtype))
+
+
+def check_kernels() -> list[str]:
+    """Compares the kernels with the NumPy reference, forward and backward."""
+    problems = []
+    for dtype in _plan.ELEMENT_BYTES:
+        for rows, n, k in _CHECKS:
+            x, cotangent = _tied_rows((rows, n), dtype), _tied_rows((rows, k), dtype)
+            select = partial(jax_topk.topk, k=k, softmax=True, implementation="cuda")
+            try:
+                weights, pull_back, indices = jax.vjp(select, x, has_aux=True)
+                _oracle.check_forward(x, k, (weights, indices), with_softmax=True)
+                _oracle.check_backward(pull_back(cotangent)[0], cotangent, indices, weights)
+            except (AssertionError, ValueError, jax.errors.JaxRuntimeError) as error:
+                problems.append(f"{dtype} {rows} x {n} with k = {k} failed: {error}")
+    total = len(_plan.ELEMENT_BYTES) * len(_CHECKS)
+    print(f"check: {total - len(problems)} of {total} cases match the reference")
+    return problems
+
+
+def explain(problem: _plan.Problem) -> None:
+    for way, planner in (("forward", _plan.forward), ("backward", _plan.backward)):
+        try:
+            plan = planner(_manifest.installed(), problem)
+        except NoKernel as reason:
+            print(f"{way}: plain JAX, because {reason}")
+            continue
+        scratch = problem.rows * plan.scratch * _plan.ELEMENT_BYTES[problem.dtype]
+        names = ", then ".join(launch.kernel.name for launch in plan.launches)
+        print(f"{way}: {names}" + (f", with {scratch} bytes of scratch" if scratch else ""))
+
+
+def _microseconds(select: Callable[[Array], Any], x: Array) -> float:
+    @jax.jit
+    def repeated(x: Array) -> Any:
+        result = select(x)
+        for _ in range(_CALLS_PER_RUN - 1):
+            x, _ = lax.optimization_barrier((x, result))  # Keeps XLA from merging the calls.
+            result = select(x)
+        return result
+
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        jax.block_until_ready(repeated(x))
+        times.append(time.perf_counter() - start)
+    return min(times) / _CALLS_PER_RUN * 1e6
+
+
+def compare(problem: _plan.Problem) -> None:
+    x = jax.random.normal(jax.random.key(0), (problem.rows, problem.n)).astype(problem.dtype)
+    ours, theirs = (_microseconds(partial(f, k=problem.k), x) for f in (jax_topk.topk, lax.top_k))
+    print(f"time: jax_topk {ours:.1f} us, lax.top_k {theirs:.1f} us, ratio {theirs / ours:.1f}")
+
+
+def _parse(arguments: Sequence[str] | None) -> _plan.Problem | None:
+    parser = argparse.ArgumentParser(prog="python -m jax_topk", description=__doc__)
+    parser.add_argument("--shape", type=int, nargs="+", metavar="SIZE", help="such as 16384 256")
+    parser.add_argument("-k", type=int, help="how many to select along the last axis")
+    parser.add_argument("--dtype", default="bfloat16", help="default: bfloat16")
+    options = parser.parse_args(arguments)
+    if options.shape is None and options.k is None:
+        return None
+    if options.shape is None or options.k is None:
+        parser.error("--shape and -k go together")
+    if min(options.shape) < 1 or not 1 <= options.k <= options.shape[-1]:
+        parser.error(f"sizes must be positive, and k from 1 to the last size, {options.shape[-1]}")
+    try:
+        dtype = jnp.dtype(options.dtype).name
+    except TypeError:
+        parser.error(f"{options.dtype!r} is not a dtype; try float32, bfloat16 or float16")
+    return _plan.Problem(dtype, math.prod(options.shape[:-1]), options.shape[-1], options.k)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    problem = _parse(arguments)
+    faults, on_gpu = describe_installation(), bool(_lowering.visible_gpus())
+    if not on_gpu:
+        print(
+            "check: not run. JAX finds no NVIDIA GPU, so topk uses plain JAX here. A GPU needs "
+            "its driver, and jax[cuda12] or jax[cuda13]."
+        )
+    elif not faults:
+        faults = check_kernels()
+    if problem:
+        explain(problem)
+        if on_gpu and not faults:
+            compare(problem)
+    for fault in faults:
+        print(f"problem: {fault}", file=sys.stderr)
+    return 1 if faults else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

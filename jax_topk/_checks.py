@@ -1,0 +1,78 @@
+"""Turns bad arguments into errors that name the argument, its value and what is allowed."""
+
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+_LONGEST = 2**31
+
+
+def real_array(name: str, value: Any) -> Array:
+    array_like = Array | np.ndarray | np.generic | int | float | complex
+    if not isinstance(value, array_like) and not hasattr(value, "__jax_array__"):
+        raise TypeError(f"{name} must be an array, but got {type(value).__name__}")
+    array = jnp.asarray(value)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise TypeError(
+            f"{name} must be real, since only reals have an order, but is {array.dtype}"
+        )
+    if array.ndim == 0:
+        raise ValueError(f"{name} must have at least one axis, but is a scalar")
+    return array
+
+
+def static_integer(name: str, value: Any) -> int:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{name} must be a static integer, but is traced. Under jax.jit, close over it or "
+            "list it in static_argnames."
+        )
+    if not isinstance(value, bool):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} must be an integer, but got {value!r}")
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be a static True or False, but got {value!r}")
+    return bool(value)
+
+
+def one_of(name: str, value: Any, allowed: Sequence[str | None]) -> None:
+    if not isinstance(value, str | None) or value not in allowed:
+        raise ValueError(
+            f"{name} must be one of {', '.join(map(repr, allowed))}, but got {value!r}"
+        )
+
+
+def axis_of(x: Array, axis: Any) -> int:
+    axis = static_integer("axis", axis)
+    if not -x.ndim <= axis < x.ndim:
+        raise ValueError(
+            f"axis must be from {-x.ndim} to {x.ndim - 1} for shape {x.shape}, but is {axis}"
+        )
+    return axis % x.ndim
+
+
+def count(k: Any, width: int, axis_name: Hashable | None) -> int:
+    """Checks k against the length of the axis, over all shards if it is split."""
+    try:
+        n = width if axis_name is None else width * lax.axis_size(axis_name)
+    except NameError as error:
+        raise ValueError(
+            f"axis_name must name an axis of an enclosing shard_map or vmap, but is {axis_name!r}"
+        ) from error
+    k = k if jax.export.is_symbolic_dim(k) else static_integer("k", k)
+    if not 0 <= k <= n:
+        raise ValueError(f"k must be from 0 to the axis's length, {n}, but is {k}")
+    if not jax.export.is_symbolic_dim(n) and n > _LONGEST:
+        raise ValueError(f"the axis can be 2**31 long, for int32 indices, but its length is {n}")
+    return k

@@ -1,0 +1,84 @@
+"""The contract in NumPy. It shares no code with the kernels or with the plain JAX path."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def bits(x: Array) -> Array:
+    return x.view(f"uint{8 * x.dtype.itemsize}")
+
+
+def indices(x: Array, k: int, smallest: bool = False) -> Array:
+    """A stable argsort of the bit patterns, made monotonic."""
+    raw = bits(x)
+    sign = raw.dtype.type(1 << (8 * raw.itemsize - 1))
+    ascending = np.where(raw & sign, ~raw, raw | sign)
+    order = np.argsort(ascending if smallest else ~ascending, axis=-1, kind="stable")
+    return order[..., :k].astype(np.int32)
+
+
+def _wide(x: Array) -> Array:
+    with np.errstate(invalid="ignore"):  # Signalling NaNs.
+        return np.asarray(x).astype(np.float64)
+
+
+def softmax(values: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        powers = np.exp(_wide(values) - _wide(values).max(axis=-1, keepdims=True))
+        return powers / powers.sum(axis=-1, keepdims=True)
+
+
+def gradient(cotangent: Array, winners: Array, n: int, weights: Array | None = None) -> Array:
+    """The dense gradient in float64, through the softmax that gave `weights` if there was one."""
+    sparse = _wide(cotangent)
+    if weights is not None:
+        sparse = _wide(weights) * (sparse - (sparse * _wide(weights)).sum(axis=-1, keepdims=True))
+    dense = np.zeros((*sparse.shape[:-1], n))
+    np.put_along_axis(dense, winners, sparse, axis=-1)
+    return dense
+
+
+def check_close(actual: Array, exact: Array, scale: Array | float = 0.0) -> None:
+    """Raises unless `actual` is `exact` after float32 arithmetic and one rounding.
+
+    `scale` is the size of the terms that may have cancelled.
+    """
+    info = jnp.finfo(actual.dtype)
+    float32_error = 2e-5 * np.abs(exact) + 1e-6 * scale + 2e-38
+    allowed = float(info.eps) / 2 * np.abs(exact) + float(info.smallest_subnormal) + float32_error
+    np.testing.assert_array_equal(np.isnan(_wide(actual)), np.isnan(exact), "NaNs differ")
+    np.testing.assert_array_less(np.nan_to_num(np.abs(_wide(actual) - exact) / allowed), 1)
+
+
+def check_forward(
+    x: Array, k: int, result: tuple[Any, Any], with_softmax: bool = False, smallest: bool = False
+) -> None:
+    """Raises AssertionError unless `result` is the top-k of `x`."""
+    values, winners = map(np.asarray, result)
+    expected = indices(x, k, smallest)
+    np.testing.assert_array_equal(winners, expected, "indices differ", strict=True)
+    chosen = np.take_along_axis(x, expected, axis=-1)
+    np.testing.assert_equal(values.dtype, x.dtype)
+    if with_softmax:
+        check_close(values, softmax(chosen))
+    else:
+        both_nan = np.isnan(_wide(values)) & np.isnan(_wide(chosen))  # The payload may be lost.
+        actual = np.where(both_nan, bits(chosen), bits(values))
+        np.testing.assert_array_equal(actual, bits(chosen), "values differ")
+
+
+def check_backward(dense: Any, cotangent: Any, winners: Any, weights: Any = None) -> None:
+    """Raises AssertionError unless `dense` is the gradient, and exactly zero off the winners."""
+    dense, winners = np.asarray(dense), np.asarray(winners)
+    exact = gradient(cotangent, winners, dense.shape[-1], weights)
+    scale = 0.0 if weights is None else np.abs(_wide(cotangent)).max() * np.abs(_wide(weights))
+    picked = (np.take_along_axis(array, winners, axis=-1) for array in (dense, exact))
+    check_close(next(picked), next(picked), scale)
+    losers = bits(dense).copy()
+    np.put_along_axis(losers, winners, 0, axis=-1)
+    np.testing.assert_equal(np.count_nonzero(losers), 0, "a loser has a gradient")
