@@ -1,0 +1,1 @@
+"""Benchmarks and the tuner. They need an NVIDIA GPU."""

@@ -1,0 +1,78 @@
+"""Checks and times jax_topk beside its peers, writes JSON, and prints the tables."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from benchmarks import grid, report
+from benchmarks.peers import flashinfer, quack
+
+SECTIONS = ("grid", "shapes", "data", "scaling", "routers")
+
+
+def measure(sections: Sequence[str], path: Path) -> None:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU.
+    import jax
+
+    if jax.default_backend() != "gpu":
+        sys.exit("The benchmark needs an NVIDIA GPU, and JAX finds none.")
+    from benchmarks import points, robustness, routers
+
+    runs = {
+        "grid": points.measure(grid.FAMILIES, backward=True),
+        "shapes": points.measure({"random": sorted(grid.random_shapes(), reverse=True)}, False),
+        "data": robustness.by_data(
+            [shape for shapes in grid.FAMILIES.values() for shape in shapes]
+        ),
+        "scaling": robustness.by_size(grid.SCALING),
+        "routers": routers.measure(),
+    }
+    results: dict[str, Any] = {
+        "card": jax.devices()[0].device_kind,
+        "versions": {name: metadata.version(name) for name in ("jax", "torch")},
+        "copy_bandwidth": points.copy_bandwidth(),
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for section in sections:
+        print(f"measuring {section}", file=sys.stderr, flush=True)
+        results[section] = list(runs[section])
+        path.write_text(json.dumps(results))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--json", type=Path, default=Path("build/benchmark.json"))
+    parser.add_argument(
+        "--docs", action="store_true", help="also rewrite docs/results.md and the plot"
+    )
+    parser.add_argument(
+        "--only",
+        choices=("build", "report"),
+        help="without a GPU: compile the peers, or report from the JSON of an earlier run",
+    )
+    options = parser.parse_args()
+    if options.only != "report":
+        shapes = [shape for shapes in grid.FAMILIES.values() for shape in shapes]
+        quack.build((s, dtype) for s in (*shapes, *grid.random_shapes()) for dtype in grid.DTYPES)
+        flashinfer.build()
+    if options.only is None:
+        measure(options.sections, options.json)
+    if options.only != "build":
+        results = json.loads(options.json.read_text())
+        print(report.markdown(results))
+        if options.docs:
+            from benchmarks import plot
+
+            docs = Path(__file__).parents[1] / "docs"
+            (docs / "results.md").write_text(report.markdown(results))
+            plot.draw(results, docs / "efficiency.svg")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""The shapes that are measured."""
+
+import math
+import random
+from typing import NamedTuple
+
+DTYPES = ("bfloat16", "float32")
+ELEMENTS = 2**26  # Several times a Hopper GPU's L2 cache in either dtype.
+
+
+class Shape(NamedTuple):
+    rows: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"{self.rows} × {self.n}, {self.k}"
+
+    def bytes_moved(self, size: int, backward: bool = False) -> int:
+        """Each input and output once. The backward also reads the softmax's weights."""
+        return self.rows * (self.n * size + self.k * (4 + size * (2 if backward else 1)))
+
+
+def _filled(*sizes: tuple[int, int]) -> list[Shape]:
+    return [Shape(ELEMENTS // n, n, k) for n, k in sizes]
+
+
+FAMILIES = {
+    "routing": _filled((8, 2), (64, 8), (128, 4), (128, 8), (256, 8), (384, 8), (512, 10)),
+    "dense": _filled(
+        (64, 16), (128, 32), (256, 16), (512, 32), (1024, 32), (4096, 32), (4096, 64), (4096, 128)
+    ),
+    "small": [Shape(16384, 256, 8), Shape(128, 256, 8)],
+    "long": _filled((262144, 64), (1048576, 100), (32768, 64)),
+    "large k": _filled((32768, 256), (65536, 2048)),
+    "decode": [
+        Shape(1, 131072, 50),
+        Shape(64, 151936, 50),
+        Shape(1, 1048576, 100),
+        Shape(32, 131072, 2048),
+    ],
+}
+
+# Each is also run with ten times the rows, and with ten times the length.
+SCALING = [
+    Shape(1, 2**20, 100),
+    Shape(64, 131072, 2048),
+    Shape(512, 32768, 64),
+    Shape(8, 2**22, 4096),
+]
+
+
+def random_shapes(count: int = 40, seed: int = 0) -> list[Shape]:
+    """N is log-uniform from 8 to 2**20, and k from 1 to min(N, 512)."""
+    rng = random.Random(seed)
+    lengths = [round(2 ** rng.uniform(3, 20)) for _ in range(count)]
+    return _filled(*((n, round(2 ** rng.uniform(0, math.log2(min(n, 512))))) for n in lengths))

@@ -1,0 +1,203 @@
+"""Turns the benchmark's JSON into Markdown."""
+
+from collections.abc import Callable, Iterable, Sequence
+from statistics import geometric_mean
+from typing import Any
+
+from benchmarks.grid import DTYPES, Shape
+
+Results = dict[str, Any]
+Point = dict[str, Any]
+
+OURS = "jax_topk"
+STREAMING = ("routing", "dense", "long", "large k")  # The families that bandwidth limits.
+_PEERS = {
+    "forward": ("lax.top_k", "lax unstable", "torch", "QuACK", "FlashInfer", "FlashInfer unsorted"),
+    "backward": ("XLA", "QuACK"),
+}
+
+
+def limit(results: Results, point: Point, way: str = "forward") -> float:
+    size = 4 if point["dtype"] == "float32" else 2
+    return (
+        Shape(*point["shape"]).bytes_moved(size, way == "backward")
+        / results["copy_bandwidth"]
+        * 1e6
+    )
+
+
+def time(point: Point, name: str, way: str = "forward") -> float | None:
+    return point[way][name]["summed"] if name in point[way] else None
+
+
+def lead(point: Point, way: str = "forward", peers: Sequence[str] = ()) -> float:
+    """The fastest peer's time over ours."""
+    times = (time(point, name, way) for name in peers or _PEERS[way])
+    return min(filter(None, times)) / point[way][OURS]["summed"]
+
+
+def efficiency(results: Results, point: Point, name: str = OURS, way: str = "forward") -> float:
+    return limit(results, point, way) / point[way][name]["summed"]
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def _micros(value: float | None) -> str:
+    return "–" if value is None else f"{value:.{2 if value < 3 else 1 if value < 100 else 0}f}"
+
+
+def _ratio(value: float) -> str:
+    return f"**{value:.2f}×**" if round(value, 2) < 1 else f"{value:.2f}×"
+
+
+def _pairs(points: Sequence[Point]) -> list[Sequence[Point]]:
+    """The points of each shape, one for each dtype."""
+    return [points[i : i + len(DTYPES)] for i in range(0, len(points), len(DTYPES))]
+
+
+def _both(pair: Sequence[Point], show: Callable[[Point], str]) -> str:
+    cells = [show(point) for point in pair]
+    return "–" if set(cells) == {"–"} else " / ".join(cells)
+
+
+def _times(results: Results, points: Sequence[Point], way: str) -> str:
+    names = [OURS, *(name for name in _PEERS[way] if any(name in p[way] for p in points))]
+    columns: dict[str, Callable[[Point], str]] = {
+        "Limit": lambda p: _micros(limit(results, p, way)),
+        **{name: (lambda p, name=name: _micros(time(p, name, way))) for name in names},
+        "Efficiency": lambda p: f"{efficiency(results, p, way=way):.0%}",
+        "Lead": lambda p: _ratio(lead(p, way)),
+    }
+    rows = [
+        [pair[0]["family"], Shape(*pair[0]["shape"]), *(_both(pair, c) for c in columns.values())]
+        for pair in _pairs(points)
+    ]
+    return _table(["Family", "Rows × N, k", *columns], rows)
+
+
+def _summary(results: Results) -> str:
+    points = results["grid"]
+    families = {p["family"]: [q for q in points if q["family"] == p["family"]] for p in points}
+    families["The four that stream"] = [p for p in points if p["family"] in STREAMING]
+    rows = []
+    for family, members in families.items():
+        row = [family]
+        for way, baseline in (("forward", "lax.top_k"), ("backward", "XLA")):
+            leads = [lead(p, way) for p in members]
+            row += [
+                f"{geometric_mean(efficiency(results, p, way=way) for p in members):.1%}",
+                f"{_ratio(geometric_mean(leads))} ({_ratio(min(leads))})",
+                f"{geometric_mean(lead(p, way, [baseline]) for p in members):.1f}×",
+            ]
+        rows.append(row)
+    header = ["Forward efficiency", "Lead (least)", "Over `lax.top_k`"]
+    return _table(["Family", *header, "Backward efficiency", "Lead (least)", "Over XLA"], rows)
+
+
+def _against_quack(results: Results) -> str:
+    rows = []
+    for way in _PEERS:
+        shared = [p for p in results["grid"] if p["family"] in STREAMING and "QuACK" in p[way]]
+        leads = [[lead(p, way, ["QuACK"]) for p in shared if p["dtype"] == d] for d in DTYPES]
+        rows.append([way, *(_ratio(geometric_mean(each)) for each in leads)])
+    return _table(["Lead over QuACK on `routing` and `dense`", *DTYPES], rows)
+
+
+def _launches(results: Results) -> str:
+    columns: dict[str, Callable[[Point], str]] = {
+        "Launches": lambda p: str(len(p["forward"][OURS]["parts"])),
+        "Summed": lambda p: _micros(time(p, OURS)),
+        "First start to last end": lambda p: _micros(p["forward"][OURS]["span"]),
+        "The same, best peer": lambda p: _micros(
+            min(it["span"] for name, it in p["forward"].items() if name != OURS)
+        ),
+        "Scratch (KiB)": lambda p: f"{p['scratch_bytes'] / 1024:.0f}",
+    }
+    several = [
+        pair for pair in _pairs(results["grid"]) if any(p["scratch_bytes"] >= 1024 for p in pair)
+    ]
+    rows = [
+        [Shape(*pair[0]["shape"]), *(_both(pair, c) for c in columns.values())] for pair in several
+    ]
+    return _table(["Rows × N, k", *columns], rows)
+
+
+def _data(results: Results) -> str:
+    kinds = list(results["data"][0]["times"])[1:]
+    rows = [
+        [Shape(*pair[0]["shape"]), _both(pair, lambda p: _micros(p["times"]["normal"]))]
+        + [
+            " / ".join(f"{p['times'][kind] / p['times']['normal']:.2f}" for p in pair)
+            for kind in kinds
+        ]
+        for pair in _pairs(results["data"])
+    ]
+    return _table(["Rows × N, k", "Normal", *kinds], rows)
+
+
+def _scaling(results: Results) -> str:
+    def growth(name: str) -> Callable[[Point], str]:
+        return lambda p: f"{p['runs'][name]['time'] / p['runs']['base']['time']:.1f}×"
+
+    columns: dict[str, Callable[[Point], str]] = {
+        "Time": lambda p: _micros(p["runs"]["base"]["time"]),
+        "10× the rows": growth("rows"),
+        "10× the length": growth("length"),
+        "Most scratch, of the input": lambda p: (
+            f"{max(run['scratch_bytes'] / run['input_bytes'] for run in p['runs'].values()):.1%}"
+        ),
+    }
+    pairs = _pairs(results["scaling"])
+    rows = [
+        [Shape(*pair[0]["shape"]), *(_both(pair, c) for c in columns.values())] for pair in pairs
+    ]
+    return _table(["Rows × N, k", *columns], rows)
+
+
+def _routers(results: Results) -> str:
+    def share(point: Point, kernels: bool) -> str:
+        parts = point["times"][OURS]["parts"]
+        return _micros(sum(length for name, length in parts if name.startswith(OURS) == kernels))
+
+    columns: dict[str, Callable[[Point], str]] = {
+        "lax.top_k": lambda p: _micros(time(p, "lax.top_k", "times")),
+        OURS: lambda p: _micros(time(p, OURS, "times")),
+        "Lead": lambda p: _ratio(lead(p, "times", ["lax.top_k"])),
+        "In our kernels": lambda p: share(p, True),
+        "In XLA's fusions": lambda p: share(p, False),
+    }
+    rows = [
+        [pair[0]["router"], pair[0]["experts"], *(_both(pair, c) for c in columns.values())]
+        for pair in _pairs(results["routers"])
+    ]
+    return _table(["Router", "Experts", *columns], rows)
+
+
+def markdown(results: Results) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    sections: list[tuple[str, str, Callable[[], str]]] = [
+        ("grid", "Geometric means", lambda: f"{_summary(results)}\n\n{_against_quack(results)}"),
+        ("grid", "Forward", lambda: _times(results, results["grid"], "forward")),
+        ("grid", "Plans of several launches", lambda: _launches(results)),
+        ("grid", "Backward", lambda: _times(results, results["grid"], "backward")),
+        (
+            "shapes",
+            "Forward on random shapes",
+            lambda: _times(results, results["shapes"], "forward"),
+        ),
+        ("data", "Forward by kind of data, relative to normal rows", lambda: _data(results)),
+        ("scaling", "Scaling and scratch memory", lambda: _scaling(results)),
+        ("routers", "Routers at 16384 tokens, forward plus backward", lambda: _routers(results)),
+    ]
+    introduction = (
+        "# Benchmark results\n\nWritten by `python -m benchmarks --docs`, from one run on one "
+        f"{results['card']} with {versions}.\nThe copy bandwidth in that run was "
+        f"{results['copy_bandwidth'] / 1e12:.2f} TB/s. Times are in µs, as {' / '.join(DTYPES)}.\n"
+        "*Lead* is the fastest peer's time over ours, and losses are bold. "
+        "[Performance](performance.md) has the method."
+    )
+    parts = [f"## {title}\n\n{write()}" for key, title, write in sections if key in results]
+    return "\n\n".join([introduction, *parts]) + "\n"

@@ -1,0 +1,55 @@
+"""How the forward's cost changes with the data, and with ten times the rows or the length."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from jax import Array, lax
+
+from benchmarks import timing, workloads
+from benchmarks.grid import DTYPES, Shape
+from benchmarks.points import ours, sample_rows
+from jax_topk import _oracle
+
+
+def _remake(kind: Array, x: Array, shape: Shape, dtype: str) -> tuple[Array, Array]:
+    """Data of one kind, and the rows of it that the oracle checks."""
+    data = lax.switch(kind, list(workloads.DATA_KINDS.values()), x).astype(dtype)
+    return data, data[sample_rows(shape)]
+
+
+def by_data(shapes: Sequence[Shape]) -> Iterator[dict[str, Any]]:
+    jobs: dict[Any, tuple[Any, ...]] = {}
+    for shape in shapes:
+        for dtype in DTYPES:
+            source = workloads.input_type(shape, "float32")
+            jobs[shape, dtype, "make"] = partial(_remake, shape=shape, dtype=dtype), 0, source
+            jobs[shape, dtype, "run"] = partial(ours, k=shape.k), workloads.input_type(shape, dtype)
+    compiled = workloads.compile_all(jobs)
+    for shape in shapes:
+        normal, rows = workloads.normal(shape.rows, shape.n, "float32"), sample_rows(shape)
+        for dtype in DTYPES:
+            times, run = {}, compiled[shape, dtype, "run"]
+            for index, kind in enumerate(workloads.DATA_KINDS):
+                x, sample = compiled[shape, dtype, "make"](index, normal)
+                values, indices = (np.asarray(array)[rows] for array in run(x))
+                _oracle.check_forward(np.asarray(sample), shape.k, (values, indices), True)
+                times[kind] = timing.measure(partial(run, x), 9).summed
+            yield {"shape": shape, "dtype": dtype, "times": times}
+
+
+def by_size(shapes: Sequence[Shape]) -> Iterator[dict[str, Any]]:
+    for rows, n, k in shapes:
+        sizes = {"base": (rows, n), "rows": (10 * rows, n), "length": (rows, 10 * n)}
+        for dtype in DTYPES:
+            runs = {}
+            for name, size in sizes.items():
+                x = workloads.normal(*size, dtype)
+                (run,) = workloads.compile_all({name: (partial(ours, k=k), x)}).values()
+                runs[name] = {
+                    "time": timing.measure(partial(run, x)).summed,
+                    "input_bytes": x.nbytes,
+                    "scratch_bytes": run.memory_analysis().temp_size_in_bytes,
+                }
+            yield {"shape": (rows, n, k), "dtype": dtype, "runs": runs}
