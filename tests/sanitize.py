@@ -1,0 +1,62 @@
+"""Runs every kernel family under each compute-sanitizer tool: `python -m tests.sanitize`."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
+PROBLEMS = [  # (rows, N, k): whole, aligned and unaligned tiles, and each kind of long plan.
+    (300, 8, 2),
+    (70, 256, 8),
+    (37, 120, 32),
+    (17, 1001, 100),
+    (35, 150, 6),
+    (17, 4096, 128),
+    (16, 5003, 50),
+    (4, 9000, 4096),
+    (16, 40001, 700),
+    (270, 4100, 20),
+    (1, 2**21 + 3, 100),
+]
+
+
+def exercise():
+    import jax
+
+    import jax_topk
+    from jax_topk import _oracle
+    from tests import inputs
+
+    for dtype in inputs.DTYPES[:2]:
+        for i, (rows, n, k) in enumerate(PROBLEMS):
+            x, cotangent = inputs.rows(rows, n, dtype), inputs.normal((rows, k), dtype)
+            softmax, mode = i % 3 != 2, ("largest", "smallest")[i % 2]
+            select = partial(jax_topk.topk, k=k, softmax=softmax, mode=mode, implementation="cuda")
+            values, pull_back, indices = jax.vjp(select, x, has_aux=True)
+            _oracle.check_forward(x, k, (values, indices), softmax, mode == "smallest")
+            _oracle.check_backward(
+                *pull_back(cotangent), cotangent, indices, values if softmax else None
+            )
+
+
+def sanitize(tool):
+    flags = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+    command = ["compute-sanitizer", *flags, sys.executable, "-m", "tests.sanitize", "--exercise"]
+    # One allocation a buffer: within XLA's pool, an overrun would hit valid memory.
+    environment = {**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def main():
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(sanitize, TOOLS))
+    for tool, result in zip(TOOLS, results, strict=True):
+        failure = f"FAILED\n{result.stdout[:4000]}{result.stderr[-2000:]}"
+        print(f"{tool}: {failure if result.returncode else result.stdout.splitlines()[-1]}")
+    sys.exit(any(result.returncode for result in results))
+
+
+if __name__ == "__main__":
+    exercise() if sys.argv[1:] == ["--exercise"] else main()

@@ -1,0 +1,49 @@
+"""`python -m jax_topk`."""
+
+import re
+
+import jax
+import pytest
+
+from jax_topk import __main__ as command
+from jax_topk import _oracle
+from tests import processes
+
+
+def report(*arguments, **environment):
+    return processes.finish(processes.start(["-m", "jax_topk", *arguments], **environment))
+
+
+def test_without_a_gpu_it_says_so_and_still_explains():
+    output = report("--shape", 2, 2, 151936, "-k", 50, JAX_PLATFORMS="cpu")
+    assert f"jax {jax.__version__}" in output and re.search(r"built: \d+ kernels for sm_", output)
+    assert "check: not run. JAX finds no NVIDIA GPU" in output
+    assert re.search(r"forward: maxima_bfloat16\w+, then long_bfloat16\w+, with \d+ bytes", output)
+
+
+def test_it_says_why_no_kernel_would_run():
+    output = report("--shape", 9000, "-k", 5000, JAX_PLATFORMS="cpu")
+    assert "forward: plain JAX, because the kernels take k up to 4096" in output
+
+
+@pytest.mark.parametrize("arguments", ["-k 3", "--shape 4 -k 5", "--shape 4 -k 1 --dtype nope"])
+def test_bad_arguments(arguments, capsys):
+    with pytest.raises(SystemExit):
+        command.main(arguments.split())
+    assert re.search(
+        "go together|k from 1 to the last size, 4|not a dtype", capsys.readouterr().err
+    )
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_it_checks_and_times():
+    output = report("--shape", 16384, 256, "-k", 8)
+    assert "check: 12 of 12 cases match" in output and "forward: short_bfloat16_256_8" in output
+    assert re.search(r"time: jax_topk [\d.]+ us, lax.top_k [\d.]+ us", output)
+
+
+@pytest.mark.gpu
+def test_the_check_can_fail(monkeypatch):
+    stable = _oracle.indices
+    monkeypatch.setattr(_oracle, "indices", lambda *arguments: stable(*arguments)[..., ::-1])
+    assert len(command.check_kernels()) == 12
