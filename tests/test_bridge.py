@@ -23,6 +23,7 @@ DRIVER_CALLS = [
     "cuDeviceGetAttribute",
     "cuModuleLoadData",
     "cuModuleGetFunction",
+    "cuFuncGetAttribute",
     "cuFuncSetAttribute",
     "cuLaunchKernel",
 ]

@@ -114,3 +114,13 @@ def test_gradient_along_another_axis(topk):
 def test_jvp_needs_forward_mode(topk):
     with pytest.raises(TypeError, match="forward-mode"):
         jax.jvp(lambda x: topk(x, 1)[0], (jnp.ones(3),), (jnp.ones(3),))
+
+
+def test_slices_that_start_off_a_16_byte_boundary(topk):
+    """The kernels need aligned buffers, so XLA must not hand them such a slice in place."""
+    x = inputs.normal((5, 3, 7))
+
+    def sliced(f):
+        return jax.jit(lambda x: (f(x[1], K), lax.map(jax.grad(scalar(partial(f, k=K))), x)))(x)
+
+    reference.assert_trees_close(sliced(topk), sliced(reference.topk))

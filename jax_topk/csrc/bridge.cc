@@ -9,9 +9,12 @@ namespace ffi = xla::ffi;
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxTopkPrepare, jax_topk::Prepare,
                               ffi::Ffi::BindPrepare().RemainingArgs().RemainingRets().Attrs());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    JaxTopkExecute, jax_topk::Execute,
-    ffi::Ffi::Bind().Ctx<ffi::PlatformStream<jax_topk::Handle>>().RemainingArgs().RemainingRets().Attrs(),
-    {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxTopkExecute, jax_topk::Execute,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::PlatformStream<jax_topk::Handle>>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attrs(),
+                              {ffi::Traits::kCmdBufferCompatible});
 
 #pragma GCC visibility pop

@@ -15,6 +15,7 @@ using Handle = void*;  // A CUcontext, CUmodule, CUfunction or CUstream.
 constexpr int kCapabilityMajor = 75;
 constexpr int kCapabilityMinor = 76;
 constexpr int kSharedBytesOptIn = 97;
+constexpr int kFunctionStaticSharedBytes = 1;
 constexpr int kFunctionDynamicSharedBytes = 8;
 
 class Driver {
@@ -49,6 +50,7 @@ class Driver {
   Call<int*, int, int> device_attribute{this, "cuDeviceGetAttribute"};
   Call<Handle*, const void*> load_module{this, "cuModuleLoadData"};
   Call<Handle*, Handle, const char*> find_function{this, "cuModuleGetFunction"};
+  Call<int*, int, Handle> function_attribute{this, "cuFuncGetAttribute"};
   Call<Handle, int, int> set_function_attribute{this, "cuFuncSetAttribute"};
   Call<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**,
        void**>
@@ -75,9 +77,10 @@ class Driver {
     const char *name = nullptr, *text = nullptr;
     Find<int(int, const char**)>("cuGetErrorName")(status, &name);
     Find<int(int, const char**)>("cuGetErrorString")(status, &text);
-    Fail(call, " failed for kernel ", kernel, " with ", name ? name : "error", " (", status, "): ",
-         text ? text : "unknown to this driver",
-         ". `python -m jax_topk` checks the installation; implementation=\"xla\" avoids the kernels.");
+    Fail(call, " failed for kernel ", kernel, " with ", name ? name : "error", " (", status,
+         "): ", text ? text : "unknown to this driver",
+         ". `python -m jax_topk` checks the installation; implementation=\"xla\" avoids the "
+         "kernels.");
   }
 };
 

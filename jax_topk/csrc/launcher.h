@@ -8,7 +8,7 @@ namespace jax_topk {
 
 namespace ffi = xla::ffi;
 
-constexpr uintptr_t kAlignment = 16;      // The kernels' widest access.
+constexpr uintptr_t kAlignment = 16;        // The kernels' widest access.
 constexpr int64_t kMostBlocks = INT32_MAX;  // The driver's limit on a grid's x dimension.
 
 struct Buffers {
@@ -61,7 +61,8 @@ inline void Enqueue(const Launch& launch, const Buffers& buffers, Handle stream)
   std::vector<void*> parameters;
   for (int64_t& slot : slots) parameters.push_back(&slot);
   Driver::Get().launch(launch.name, Function(launch), bands * launch.blocks_per_row, 1, 1,
-                       launch.threads, 1, 1, launch.shared_bytes, stream, parameters.data(), nullptr);
+                       launch.threads, 1, 1, launch.shared_bytes, stream, parameters.data(),
+                       nullptr);
 }
 
 template <typename Body>

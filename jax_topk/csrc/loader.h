@@ -66,7 +66,8 @@ inline const Image& ImageForDevice(const Launch& launch) {
     built += " sm_" + std::to_string(image.capability);
   }
   Fail("this GPU is sm_", major, minor, ", but the program has kernel ", launch.name, " only for",
-       built, ". Reinstall jax_topk with JAX_TOPK_ARCHS=all and export or compile the program "
+       built,
+       ". Reinstall jax_topk with JAX_TOPK_ARCHS=all and export or compile the program "
        "again, or pass implementation=\"xla\".");
 }
 
@@ -77,12 +78,15 @@ inline Handle LoadFunction(const Launch& launch) {
   driver.load_module(launch.name, &module, image.cubin.data());
   driver.find_function(launch.name, &function, module, image.symbol.c_str());
   // Launches of one kernel differ in shared memory, so allow the device's most once and for all.
+  // That limit includes any static share.
+  int fixed;
+  driver.function_attribute(launch.name, &fixed, kFunctionStaticSharedBytes, function);
   driver.set_function_attribute(launch.name, function, kFunctionDynamicSharedBytes,
-                                DeviceAttribute(kSharedBytesOptIn, launch.name));
+                                DeviceAttribute(kSharedBytesOptIn, launch.name) - fixed);
   return function;
 }
 
-// The launch's kernel in the current context, which XLA sets before it calls a handler.
+// The launch's kernel in the current context, which XLA activates for a whole execution.
 inline Handle Function(const Launch& launch) {
   using ContextId = unsigned long long;  // Unlike a context's address, it is never reused.
   static auto& functions = *new OnceMap<std::tuple<ContextId, std::string_view>, Handle>;

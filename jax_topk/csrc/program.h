@@ -85,8 +85,13 @@ inline std::string_view ProgramDigest(std::string_view data) {
 
 inline Launch ReadLaunch(Reader& in, int64_t buffers) {
   // The items of a braced list are evaluated in order.
-  Launch launch{in.String(), in.Integer(1, 1024), in.Integer(0, INT32_MAX), in.Integer(1, INT32_MAX),
-                in.Integer(1, INT32_MAX), {}, {}};
+  Launch launch{in.String(),
+                in.Integer(1, 1024),
+                in.Integer(0, INT32_MAX),
+                in.Integer(1, INT32_MAX),
+                in.Integer(1, INT32_MAX),
+                {},
+                {}};
   for (int64_t count = in.Integer(); count > 0; --count) {
     int64_t kind = in.Integer(Argument::kConstant, Argument::kRows);
     int64_t most = kind == Argument::kBuffer ? buffers - 1 : INT64_MAX;
@@ -104,7 +109,8 @@ inline Program ReadProgram(std::string_view data) {
   if (checksum != Crc32(in.rest())) Fail("the call's `program` attribute is damaged", kRemedy);
   in.Take(kDigestBytes);
   Program program;
-  for (int64_t count = in.Integer(1); count > 0; --count) program.row_bytes.push_back(in.Integer(1));
+  for (int64_t count = in.Integer(1); count > 0; --count)
+    program.row_bytes.push_back(in.Integer(1));
   for (int64_t count = in.Integer(1); count > 0; --count) {
     program.launches.push_back(ReadLaunch(in, program.row_bytes.size()));
   }

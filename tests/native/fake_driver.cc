@@ -21,7 +21,10 @@ int cuGetErrorName(int, const char** name) { return *name = "CUDA_ERROR_OUT_OF_M
 int cuGetErrorString(int, const char** text) { return *text = "out of memory", 0; }
 int cuCtxGetCurrent(void** context) { return *context = nullptr, Status(__func__); }
 int cuCtxGetDevice(int* device) { return *device = 0, Status(__func__); }
-int cuModuleGetFunction(void** function, void*, const char*) { return *function = nullptr, Status(__func__); }
+int cuModuleGetFunction(void** function, void*, const char*) {
+  return *function = nullptr, Status(__func__);
+}
+int cuFuncGetAttribute(int* value, int, void*) { return *value = 0, Status(__func__); }
 int cuFuncSetAttribute(void*, int, int) { return Status(__func__); }
 
 int cuCtxGetId(void*, unsigned long long* id) {

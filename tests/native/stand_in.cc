@@ -23,7 +23,8 @@ static ffi::Error Compute(ffi::RemainingArgs operands, ffi::RemainingRets result
       if (forward) {
         std::vector<int32_t> order(n);
         std::iota(order.begin(), order.end(), 0);
-        std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return dense[a] > dense[b]; });
+        std::stable_sort(order.begin(), order.end(),
+                         [&](int a, int b) { return dense[a] > dense[b]; });
         for (int64_t i = 0; i < k; ++i) values[i] = dense[indices[i] = order[i]];
       } else {
         std::fill_n(dense, n, 0.0f);
@@ -40,6 +41,8 @@ static ffi::Error Launch(ffi::RemainingArgs operands, ffi::RemainingRets results
 }
 
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(compute, Compute, ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(launch, Launch, ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(compute, Compute,
+                              ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(launch, Launch,
+                              ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
 #pragma GCC visibility pop
