@@ -79,9 +79,9 @@ def forward_plans(manifest: Manifest, problem: Problem) -> Iterator[tuple[dict[s
     fields = ("n", "k", "lanes", "groups", "offload", "turns", "warps")
     for kernel in manifest.find("short", problem.dtype):
         widest = max(2 * problem.k - 1, kernel["lanes"])
-        if problem.n <= kernel["n"] < 2 * problem.n and problem.k <= kernel["k"] <= widest:
+        if problem.n <= kernel["n"] < 2 * problem.n + 8 and problem.k <= kernel["k"] <= widest:
             yield {field: kernel[field] for field in fields}, _plan.short_rows(kernel, problem)
-    if problem.n <= 4096 and problem.k <= 128 and problem.rows > 1024:
+    if problem.n <= 4096 and problem.k <= 128:  # The planner never gives these to `long`.
         return
     splits = (False, True) if problem.rows <= 2048 and problem.n > 8192 else (False,)
     for kernel in manifest.find("long", problem.dtype):
@@ -103,10 +103,10 @@ def sweep(manifest: Manifest, problem: Problem, backward: bool) -> list[tuple[fl
     """Each distinct plan's time and settings, best first. A wrong result is an error."""
     shape, dtype = Shape(problem.rows, problem.n, problem.k), problem.dtype
     operands: Sequence[Any] = [workloads.normal(shape.rows, shape.n, dtype)]
-    expected = jax_topk.topk(operands[0], shape.k, True, implementation="cuda")
+    expected: Sequence[Any] = jax_topk.topk(operands[0], shape.k, True, implementation="cuda")
     if backward:
         operands = [workloads.normal(shape.rows, shape.k, dtype), *expected[::-1]]
-        expected = (scatter_p.bind(*operands, n=shape.n, implementation="cuda"),)  # type: ignore[assignment]
+        expected = (scatter_p.bind(*operands, n=shape.n, implementation="cuda"),)
     plans = (backward_plans if backward else forward_plans)(manifest, problem)
     distinct = list({repr(plan): (settings, plan) for settings, plan in plans}.values())
     archs = tuple(_lowering.architectures(manifest, _lowering.visible_gpus()))
@@ -134,9 +134,11 @@ def _agree(actual: Sequence[jax.Array], expected: Sequence[jax.Array]) -> jax.Ar
 
 
 def _problem(text: str) -> Problem:
-    dtype, rows, n, k = text.split(":")
-    _plan.check_supported(dtype, int(k))
-    return Problem(dtype, int(rows), int(n), int(k), softmax=True)
+    dtype, *sizes = text.split(":")
+    rows, n, k = map(int, sizes)
+    if dtype not in _plan.ELEMENT_BYTES or rows < 1 or not 1 <= k <= min(n, _plan.MOST_K):
+        raise argparse.ArgumentTypeError(f"{text} needs a kernel dtype, and 1 <= k <= min(N, 4096)")
+    return Problem(dtype, rows, n, k, softmax=True)
 
 
 def main() -> None:

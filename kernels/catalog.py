@@ -29,7 +29,4 @@ def fit(text: str) -> ShortSpec:
     n, k = map(int, sizes)
     if not 1 <= k <= n <= 4096 or k > 512:
         raise ValueError(f"a fit needs 1 <= k <= N <= 4096 and k <= 512, but got {text!r}")
-    # Too few lanes cannot hold a long row, and each lane keeps at least one winner.
-    options = (configurations.ranked(dtype, n, k << doublings) for doublings in range(6))
-    specs = next(specs for specs in options if specs)
-    return min(specs, key=lambda spec: spec.n)
+    return min(configurations.ranked(dtype, n, k), key=lambda spec: spec.n)

@@ -69,4 +69,6 @@ def ranked(dtype: str, n: int, k: int) -> list[ShortSpec]:
         spec = ShortSpec(dtype, capacity, k, lanes, groups, offload=60, turns=turns)
         if spec.flaw() is None and segment_bytes <= _MOST_SEGMENT_BYTES and k <= 32 * lanes:
             specs.append(spec)
-    return sorted((spec for spec in specs if estimate(spec) < math.inf), key=estimate)
+    specs = sorted((spec for spec in specs if estimate(spec) < math.inf), key=estimate)
+    # Each lane keeps at least one winner, so a row that needs many lanes needs a larger k.
+    return specs or (ranked(dtype, n, 2 * k) if k < 32 else [])

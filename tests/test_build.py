@@ -60,7 +60,7 @@ def test_no_cpp_compiler(tmp_path, monkeypatch):
 @pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
 def test_every_fit_can_be_built(dtype):
     for n in (1, 5, 24, 96, 100, 192, 640, 1000, 1536, 3000, 4096):
-        for k in {min(n, k) for k in (1, 6, 22, 128)}:
+        for k in {min(n, k) for k in (1, 6, 22, 128, 512)}:
             spec = catalog.fit(f"{dtype}:{n}:{k}")
             assert spec.flaw() is None and spec.n >= n and spec.k >= k
 
