@@ -162,6 +162,7 @@ def tiles(manifest: Manifest, problem: Problem, settings: BackwardSettings) -> P
         _PERIOD_WRITTEN_BYTES // problem.row_bytes,
         _PERIOD_READ_BYTES // (problem.k * (4 + 2 * size)),
     )
+    period = _power_of_two(max(period_rows // rows, _LEAST_PERIOD) + 1) // 2
     arguments: Arguments = {
         "cotangent": buffer(0),
         "indices": buffer(1),
@@ -175,7 +176,7 @@ def tiles(manifest: Manifest, problem: Problem, settings: BackwardSettings) -> P
         "rows_per_block": rows,
         "blocks_per_row": blocks,
         "span": span,
-        "period": _power_of_two(max(period_rows // rows, _LEAST_PERIOD) + 1) // 2,
+        "period": period if problem.rows > period * rows else 0,
     }
     return Plan([Launch(kernel, arguments, rows * span * size, rows, blocks)])
 

@@ -17,7 +17,6 @@ from kernels.device.flow import Vars, loop, when
 from kernels.device.memory import (
     LINE_BYTES,
     load,
-    load_element,
     offset,
     prefetch,
     shared_base,
@@ -56,7 +55,7 @@ class Backward(Kernel):
         rows_per_block: Int32,
         blocks_per_row: Int32,
         span: Int32,  # Columns a block.
-        period: Int32,  # Bands between bursts of prefetches, a power of two.
+        period: Int32,  # Bands between bursts of prefetches, a power of two; or 0.
     ) -> None:
         size = self.fmt.size
         band, part = divide(block_index(), blocks_per_row)
@@ -64,12 +63,11 @@ class Backward(Kernel):
         tile_rows = Int32(minimum(rows - first_row, rows_per_block))
 
         row, winners = self.my_winners(first_row, tile_rows, k, row_shift)
-        columns = [load(indices + at * 4, 4, ok)[0] - first_column for at, ok in winners]
-        elements = Vars([load_element(cotangent + at * size, size, ok, 0) for at, ok in winners])
-        shares = [
-            load_element(weights + at * size, size, ok & (softmax != 0), 0) for at, ok in winners
-        ]
-        with when(part == 0):
+        # Nothing touches these before the barrier, or the zeroing would wait for the loads.
+        columns = [load(indices + at * 4, 4, ok)[0] for at, ok in winners]
+        incoming = [load(cotangent + at * size, size, ok, 0)[0] for at, ok in winners]
+        shares = [load(weights + at * size, size, ok & (softmax != 0), 0)[0] for at, ok in winners]
+        with when((period != 0) & (part == 0)):
             arrays = (indices, 4), (cotangent, size), (weights, size)
             self.prefetch_next_period(arrays, band, period, rows, rows_per_block, k)
 
@@ -81,9 +79,12 @@ class Backward(Kernel):
             store(tile + at, [Int32(0)] * 4)
         sync_block()
 
+        elements = Vars([word << self.fmt.spare_bits for word in incoming])
         with when(softmax != 0):
+            shares = [word << self.fmt.spare_bits for word in shares]
             elements.values = self.through_softmax(elements.values, shares, row_shift)
-        for column, element, (_, ok) in zip(columns, elements.values, winners, strict=True):
+        for index, element, (_, ok) in zip(columns, elements.values, winners, strict=True):
+            column = index - first_column
             address = tile + skew + (row * width + column) * size
             store_elements(address, [element], size, ok & below(column, width))
         sync_block()

@@ -44,6 +44,14 @@ def test_backward(kernel):
         _oracle.check_backward(dense, *operands)
 
 
+def test_the_backward_prefetches_within_its_inputs(monkeypatch):
+    monkeypatch.setattr(_plan, "_PERIOD_WRITTEN_BYTES", 0)
+    plan = _plan.backward(_manifest.installed(), Problem("float32", 301, 512, 9, softmax=True))
+    assert plan.launches[0].arguments["period"] == 16
+    operands = inputs.backward_operands(301, 512, 9, "float32")
+    _oracle.check_backward(*emulator.run(plan, operands, [(512, np.float32)], ARCH), *operands)
+
+
 @pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
 def test_every_kind_of_row_through_two_levels_of_scratch(dtype, monkeypatch):
     monkeypatch.setattr(_plan, "_MOST_GROUPS", 128)
