@@ -21,7 +21,7 @@ from jax_topk._manifest import NoKernel
 
 # (rows, N, k): between them they reach every kernel family.
 _CHECKS = ((301, 256, 8), (37, 1001, 100), (140, 9001, 600), (2, 151936, 50))
-_CALLS_PER_RUN = 20  # Timed in one program, so that Python's dispatch does not show.
+_MOST_TIMED_CALLS = 32  # In one program: more steady the time and hold more results.
 
 
 def describe_installation() -> list[str]:
@@ -83,27 +83,25 @@ def explain(problem: _plan.Problem) -> None:
         print(f"{way}: {names}" + (f", with {scratch} bytes of scratch" if scratch else ""))
 
 
-def _microseconds(select: Callable[[Array], Any], x: Array) -> float:
-    @jax.jit
-    def repeated(x: Array) -> Any:
-        result = select(x)
-        for _ in range(_CALLS_PER_RUN - 1):
-            x, _ = lax.optimization_barrier((x, result))  # Keeps XLA from merging the calls.
-            result = select(x)
-        return result
+def _microseconds(select: Callable[[Array], Any], x: Array, calls: int) -> float:
+    """What one more call adds to a program, by the wall clock."""
+    run = jax.jit(lambda *arrays: [select(array) for array in arrays])
 
-    times = []
-    for _ in range(6):
+    def seconds(count: int) -> float:
         start = time.perf_counter()
-        jax.block_until_ready(repeated(x))
-        times.append(time.perf_counter() - start)
-    return min(times) / _CALLS_PER_RUN * 1e6
+        jax.block_until_ready(run(*[x] * count))  # As separate arguments, XLA cannot merge them.
+        return time.perf_counter() - start
+
+    one, many = (min(seconds(count) for _ in range(8)) for count in (1, calls))
+    return (many - one) / (calls - 1) * 1e6
 
 
 def compare(problem: _plan.Problem) -> None:
     x = jax.random.normal(jax.random.key(0), (problem.rows, problem.n)).astype(problem.dtype)
-    ours, theirs = (_microseconds(partial(f, k=problem.k), x) for f in (jax_topk.topk, lax.top_k))
-    print(f"time: jax_topk {ours:.1f} us, lax.top_k {theirs:.1f} us, ratio {theirs / ours:.1f}")
+    calls = min(max(2**30 // x.nbytes, 2), _MOST_TIMED_CALLS)
+    selects = (partial(f, k=problem.k) for f in (jax_topk.topk, lax.top_k))
+    ours, theirs = (_microseconds(select, x, calls) for select in selects)
+    print(f"time: jax_topk {ours:.1f} us, lax.top_k {theirs:.1f} us")
 
 
 def _parse(arguments: Sequence[str] | None) -> _plan.Problem | None:
