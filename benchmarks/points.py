@@ -29,6 +29,12 @@ def sample_rows(shape: Shape) -> Any:
     return np.linspace(0, shape.rows - 1, count).astype(int)
 
 
+def fetch_rows(array: Array, rows: Any) -> Any:
+    """Copies only these rows to the host."""
+    picked = torch.from_dlpack(array.block_until_ready())[torch.from_numpy(rows)]
+    return picked.view(torch.uint8).cpu().numpy().view(array.dtype)
+
+
 def _jax_jobs(shape: Shape, dtype: str, backward: bool) -> dict[str, tuple[Any, ...]]:
     x, k = workloads.input_type(shape, dtype), shape.k
     jobs = {"jax_topk": (partial(ours, k=k), x), "lax.top_k": (partial(lax.top_k, k=k), x)}
@@ -77,9 +83,11 @@ def _forward(shape: Shape, dtype: str, compiled: Mapping[str, Any]) -> tuple[Any
     x, rows = workloads.normal(shape.rows, shape.n, dtype), sample_rows(shape)
     result = compiled["jax_topk"](x)
     host = workloads.host_normal(shape.rows, shape.n, dtype)[rows]
-    values, indices = (np.asarray(array) for array in result)
-    _oracle.check_forward(host, shape.k, (values[rows], indices[rows]), with_softmax=True)
-    np.testing.assert_array_equal(indices, compiled["lax.top_k"](x)[1])
+    values, indices = (fetch_rows(array, rows) for array in result)
+    _oracle.check_forward(host, shape.k, (values, indices), with_softmax=True)
+    expected = jax.block_until_ready(compiled["lax.top_k"](x))[1]
+    if not torch.equal(torch.from_dlpack(result[1]), torch.from_dlpack(expected)):
+        raise RuntimeError(f"the indices differ from lax.top_k's on {dtype} {shape}")
 
     tensors = [torch.from_dlpack(x), *(torch.empty_like(torch.from_dlpack(a)) for a in result)]
     peers = {
@@ -101,7 +109,7 @@ def _backward(shape: Shape, dtype: str, compiled: Mapping[str, Any], result: Any
     (weights, indices), rows = result, sample_rows(shape)
     operands = workloads.normal(shape.rows, shape.k, dtype), indices, weights
     dense = compiled["backward jax_topk"](*operands)
-    _oracle.check_backward(*(np.asarray(array)[rows] for array in (dense, *operands)))
+    _oracle.check_backward(*(fetch_rows(array, rows) for array in (dense, *operands)))
 
     tensors = [torch.from_dlpack(array) for array in (operands[0], weights, indices)]
     gradient = torch.full_like(torch.from_dlpack(dense), torch.nan)

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from benchmarks import timing, workloads
 from benchmarks.grid import DTYPES, Shape
-from benchmarks.points import ours, sample_rows
+from benchmarks.points import fetch_rows, ours, sample_rows
 from jax_topk import _oracle
 
 
@@ -33,7 +33,7 @@ def by_data(shapes: Sequence[Shape]) -> Iterator[dict[str, Any]]:
             times, run = {}, compiled[shape, dtype, "run"]
             for index, kind in enumerate(workloads.DATA_KINDS):
                 x, sample = compiled[shape, dtype, "make"](index, normal)
-                values, indices = (np.asarray(array)[rows] for array in run(x))
+                values, indices = (fetch_rows(array, rows) for array in run(x))
                 _oracle.check_forward(np.asarray(sample), shape.k, (values, indices), True)
                 times[kind] = timing.measure(partial(run, x), 9).summed
             yield {"shape": shape, "dtype": dtype, "times": times}
