@@ -12,7 +12,7 @@ import pytest
 
 import jax_topk
 from jax_topk import _bridge, _manifest, _plan, _program
-from tests import native, processes
+from tests import heap, native, processes
 
 X = np.ones((1000, 8), np.float32)
 topk = partial(jax_topk.topk, k=2, implementation="cuda")
@@ -38,10 +38,10 @@ def fails(message, function, *arguments, **keywords):
         jax.block_until_ready(function(*arguments, **keywords))
 
 
-def with_fake_driver(function, libraries):
+def with_fake_driver(function, libraries, **environment):
     capability = _manifest.installed().architectures[0].removeprefix("sm_")
     settings = {"JAX_PLATFORMS": "cpu", "FAKE_CAPABILITY": capability}
-    return processes.call(function, libraries, **settings).splitlines()
+    return processes.call(function, libraries, **settings, **environment).splitlines()
 
 
 def install_fake_driver(libraries):
@@ -63,6 +63,21 @@ def test_a_cubin_loads_once_a_context_and_the_grid_follows_the_rows(native_libra
     blocks, threads = -(-len(X) // launch.rows_per_block), launch.kernel["threads"]
     each_context = ["load ELF", *[f"launch {blocks} x {threads}"] * 16]
     assert lines == [*each_context, *each_context, f"launch 1 x {threads}"]
+
+
+def launch_ten_thousand_times(libraries):
+    install_fake_driver(libraries)
+    run, x, usage = jax.jit(topk), jax.device_put(X), []
+    for calls in (2000, 10_000):
+        for _ in range(calls):
+            jax.block_until_ready(run(x))
+        usage.append(heap.bytes_in_use())
+    print(usage[1] - usage[0])
+
+
+def test_launches_leave_nothing_on_the_heap(native_libraries):
+    lines = with_fake_driver(launch_ten_thousand_times, native_libraries, PYTHONMALLOC="malloc")
+    assert len(lines) > 12_000 and int(lines[-1]) < 10_000
 
 
 def fail_each_driver_call(libraries):

@@ -1,7 +1,5 @@
 """What a long training job asks of the kernels: size, threads, graph replays, steady memory."""
 
-import ctypes
-import gc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -13,7 +11,7 @@ from jax import lax
 
 import jax_topk
 from jax_topk import _oracle
-from tests import inputs, processes
+from tests import heap, inputs, processes
 
 pytestmark = pytest.mark.gpu
 topk = partial(jax_topk.topk, implementation="cuda")
@@ -96,36 +94,24 @@ def test_a_thousand_graph_replays_on_fresh_data_vllm_41665(rows, n, k, tmp_path)
         assert (values == np.arange(n - 1, n - k - 1, -1) + shift).all() and gradient_is_right
 
 
-class MallocInfo(ctypes.Structure):
-    """glibc's `mallinfo2`. Unlike the resident size, it does not move with fragmentation."""
-
-    _fields_ = (
-        ("_", ctypes.c_size_t * 4),
-        ("mapped", ctypes.c_size_t),
-        ("__", ctypes.c_size_t * 2),
-        ("heap", ctypes.c_size_t),
-        ("___", ctypes.c_size_t * 2),
-    )
-
-
 def call_ten_thousand_times():
     arrays = [jnp.asarray(inputs.normal(shape)) for shape in ((301, 256), (3, 70001))]
-    malloc_info = ctypes.CFUNCTYPE(MallocInfo)(("mallinfo2", ctypes.CDLL(None)))
 
     def usage_after(calls):
         for i in range(calls):
             jax.block_until_ready(both_ways(arrays[i % 2], 8))
-        gc.collect()
-        host = malloc_info()
-        return jax.devices()[0].memory_stats()["bytes_in_use"], host.heap + host.mapped
+        host = heap.bytes_in_use()
+        return jax.devices()[0].memory_stats()["bytes_in_use"], host
 
     usage = [usage_after(calls) for calls in (2000, 10_000, 10_000, 10_000)]
     print(*np.diff(usage, axis=0).ravel())
 
 
 def test_ten_thousand_calls_do_not_grow_memory():
-    """A leak would grow in all three windows, by 32 bytes a call at the least."""
+    """Over three windows. On a GPU the heap moves by up to 1 MB either way between them, so the
+    host's bound catches 70 bytes a call; test_bridge holds the bridge itself to one.
+    """
     output = processes.call(call_ten_thousand_times, PYTHONMALLOC="malloc")
     growth = np.array(output.split(), int).reshape(3, 2)
     print("device and host growth in each window:", growth.tolist())
-    assert growth[:, 0].max() <= 0 and growth[:, 1].min() < 100_000
+    assert growth[:, 0].max() <= 0 and growth[:, 1].sum() < 2_000_000
