@@ -26,9 +26,7 @@ def measure(sections: Sequence[str], path: Path) -> None:
     runs = {
         "grid": points.measure(grid.FAMILIES, backward=True),
         "shapes": points.measure({"random": sorted(grid.random_shapes(), reverse=True)}, False),
-        "data": robustness.by_data(
-            [shape for shapes in grid.FAMILIES.values() for shape in shapes]
-        ),
+        "data": robustness.by_data(grid.SHAPES),
         "scaling": robustness.by_size(grid.SCALING),
         "routers": routers.measure(),
     }
@@ -58,19 +56,20 @@ def main() -> None:
     )
     options = parser.parse_args()
     if options.only != "report":
-        shapes = [shape for shapes in grid.FAMILIES.values() for shape in shapes]
-        quack.build((s, dtype) for s in (*shapes, *grid.random_shapes()) for dtype in grid.DTYPES)
+        shapes = [*grid.SHAPES, *grid.random_shapes()]
+        quack.build((shape, dtype) for shape in shapes for dtype in grid.DTYPES)
         flashinfer.build()
     if options.only is None:
         measure(options.sections, options.json)
     if options.only != "build":
         results = json.loads(options.json.read_text())
-        print(report.markdown(results))
+        tables = report.markdown(results)
+        print(tables)
         if options.docs:
             from benchmarks import plot
 
             docs = Path(__file__).parents[1] / "docs"
-            (docs / "results.md").write_text(report.markdown(results))
+            (docs / "results.md").write_text(tables)
             plot.draw(results, docs / "efficiency.svg")
 
 

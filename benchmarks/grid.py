@@ -40,6 +40,7 @@ FAMILIES = {
         Shape(32, 131072, 2048),
     ],
 }
+SHAPES = [shape for shapes in FAMILIES.values() for shape in shapes]
 
 # Each is also run with ten times the rows, and with ten times the length.
 SCALING = [

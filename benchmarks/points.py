@@ -37,14 +37,16 @@ def fetch_rows(array: Array, rows: Any) -> Any:
 
 def _jax_jobs(shape: Shape, dtype: str, backward: bool) -> dict[str, tuple[Any, ...]]:
     x, k = workloads.input_type(shape, dtype), shape.k
-    jobs = {"jax_topk": (partial(ours, k=k), x), "lax.top_k": (partial(lax.top_k, k=k), x)}
+    jobs: dict[str, tuple[Any, ...]] = {
+        "jax_topk": (partial(ours, k=k), x),
+        "lax.top_k": (partial(lax.top_k, k=k), x),
+    }
     if "is_stable" in inspect.signature(lax.top_k).parameters:
         jobs["lax unstable"] = (partial(lax.top_k, k=k, is_stable=False), x)
-    jobs_with_backward: dict[str, tuple[Any, ...]] = dict(jobs)
     for name, implementation in (("jax_topk", "cuda"), ("XLA", "xla")) if backward else ():
         function = partial(scatter_p.bind, n=shape.n, implementation=implementation)
-        jobs_with_backward[f"backward {name}"] = (function, *workloads.backward_types(shape, dtype))
-    return jobs_with_backward
+        jobs[f"backward {name}"] = (function, *workloads.backward_types(shape, dtype))
+    return jobs
 
 
 def _torch_topk(x: Any, k: int) -> None:

@@ -6,18 +6,8 @@ from functools import cache
 from jax_topk import _manifest, _plan
 from jax_topk._plan import Problem
 
-ROW_COUNTS = (
-    1,
-    3,
-    19,
-    67,
-    131,
-    261,
-    531,
-    1061,
-    4099,
-    33001,
-)  # Ragged, and across the planner's rules.
+# Ragged, and across the planner's rules.
+ROW_COUNTS = (1, 3, 19, 67, 131, 261, 531, 1061, 4099, 33001)
 LONG_LENGTHS = (600, 4097, 8200, 32768, 50257, 151936, 2**20 + 1, 3 * 2**20)
 LONG_KS = (1, 50, 128, 129, 256, 257, 512, 513, 1024, 1025, 2048, 2049, 4096)
 _MOST_ELEMENTS = 4_500_000
@@ -51,9 +41,9 @@ def _by_kernel(dtype):
     return _planned(_plan.forward, problems) | _planned(_plan.backward, problems)
 
 
-def problems(kernel, most_elements=_MOST_ELEMENTS):
+def problems(kernel):
     """For a short-row kernel, its extreme sizes; for the others, a spread of what they serve."""
-    served = [p for p in _by_kernel(kernel["dtype"])[kernel.name] if p.rows * p.n <= most_elements]
+    served = list(_by_kernel(kernel["dtype"])[kernel.name])
     if kernel["family"] != "short":
         return _spread(served, 13)
     # More rows than a block takes, if the kernel serves that many.

@@ -11,6 +11,11 @@ import jax_topk
 _PATH = [str(Path(jax_topk.__file__).parents[1]), str(Path(__file__).parents[1])]
 
 
+def on(device):
+    """The environment that makes a process use this device's platform."""
+    return {"JAX_PLATFORMS": "cpu"} if device.platform == "cpu" else {}
+
+
 def start(arguments, **environment):
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     environment = {"PYTHONPATH": os.pathsep.join(filter(None, _PATH + inherited)), **environment}

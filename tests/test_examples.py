@@ -12,9 +12,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def run(device, name, *arguments, status=0):
-    platforms = {"JAX_PLATFORMS": "cpu"} if device.platform == "cpu" else {}
     command = ["-W", "error:jax_topk", EXAMPLES / name, *arguments]  # A fallback would warn.
-    return processes.finish(processes.start(command, **platforms), status)
+    return processes.finish(processes.start(command, **processes.on(device)), status)
 
 
 def test_the_model_learns_and_follows_lax(device):

@@ -22,10 +22,6 @@ def exported(function, shape, platforms):
     return export(spec)
 
 
-def on(device):
-    return {"JAX_PLATFORMS": "cpu"} if device.platform == "cpu" else {}
-
-
 def call_stored_program(path, n):
     program = jax.export.deserialize(bytearray(Path(path).read_bytes()))
     _manifest.BUILT = Path(path).parent  # No cubin is there: the program must carry its own.
@@ -45,7 +41,7 @@ def test_a_symbolic_batch_and_its_gradient_in_a_fresh_process(device, n, tmp_pat
     assert program.mlir_module().count("@jax_topk_launch_v1") == 1
     (tmp_path / "program").write_bytes(program.serialize(vjp_order=1))
     assert "round trip" in processes.call(
-        call_stored_program, tmp_path / "program", n, **on(device)
+        call_stored_program, tmp_path / "program", n, **processes.on(device)
     )
 
 
@@ -96,5 +92,7 @@ def count_cache_hits(directory):
 
 
 def test_a_second_process_hits_the_persistent_cache(device, tmp_path):
-    hits = [int(processes.call(count_cache_hits, tmp_path, **on(device))) for _ in range(2)]
+    hits = [
+        int(processes.call(count_cache_hits, tmp_path, **processes.on(device))) for _ in range(2)
+    ]
     assert hits == [0, 1]
