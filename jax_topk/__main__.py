@@ -4,7 +4,7 @@ import argparse
 import math
 import platform
 import sys
-import time
+import timeit
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import metadata
@@ -21,7 +21,7 @@ from jax_topk._manifest import NoKernel
 
 # (rows, N, k): between them they reach every kernel family.
 _CHECKS = ((301, 256, 8), (37, 1001, 100), (140, 9001, 600), (2, 151936, 50))
-_MOST_TIMED_CALLS = 32  # In one program: more steady the time and hold more results.
+_MOST_TIMED_CALLS = 32  # More spread a program's fixed cost thinner, but hold more results.
 
 
 def describe_installation() -> list[str]:
@@ -84,16 +84,11 @@ def explain(problem: _plan.Problem) -> None:
 
 
 def _microseconds(select: Callable[[Array], Any], x: Array, calls: int) -> float:
-    """What one more call adds to a program, by the wall clock."""
+    """One call's share of a program that makes `calls` of them, by the wall clock."""
     run = jax.jit(lambda *arrays: [select(array) for array in arrays])
-
-    def seconds(count: int) -> float:
-        start = time.perf_counter()
-        jax.block_until_ready(run(*[x] * count))  # As separate arguments, XLA cannot merge them.
-        return time.perf_counter() - start
-
-    one, many = (min(seconds(count) for _ in range(8)) for count in (1, calls))
-    return (many - one) / (calls - 1) * 1e6
+    copies = [x] * calls  # As separate arguments, XLA cannot merge them.
+    seconds = timeit.repeat(lambda: jax.block_until_ready(run(*copies)), number=1, repeat=8)
+    return min(seconds) / calls * 1e6
 
 
 def compare(problem: _plan.Problem) -> None:
