@@ -68,10 +68,8 @@ def store(
         asm(f"@${count + 1} {text}", [], [*words, address, where], pure=False)
 
 
-def load_element(
-    address: Address, size: int, where: Boolean | None = None, default: Int32 | int = LOWEST_BITS
-) -> Int32:
-    return load(address, size, where, default)[0] << (32 - 8 * size)
+def load_element(address: Address, size: int, where: Boolean) -> Int32:
+    return load(address, size, where)[0] << (32 - 8 * size)
 
 
 def store_elements(
