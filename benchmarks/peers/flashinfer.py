@@ -2,6 +2,7 @@
 
 import ctypes
 import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import metadata
@@ -18,7 +19,10 @@ _STATE_BYTES = 1 << 20
 def build() -> None:
     if _LIBRARY.exists():
         return
-    data = metadata.distribution("flashinfer-python").locate_file("flashinfer/data")
+    try:
+        data = metadata.distribution("flashinfer-python").locate_file("flashinfer/data")
+    except metadata.PackageNotFoundError:
+        sys.exit("FlashInfer's headers are missing: pip install --no-deps flashinfer-python==0.7.8")
     folders = ("include", "cccl/cub", "cccl/libcudacxx/include", "cccl/thrust")
     flags = [
         "-O3",
