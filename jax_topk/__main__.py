@@ -22,6 +22,7 @@ from jax_topk._manifest import NoKernel
 # (rows, N, k): between them they reach every kernel family.
 _CHECKS = ((301, 256, 8), (37, 1001, 100), (140, 9001, 600), (2, 151936, 50))
 _MOST_TIMED_CALLS = 32  # More spread a program's fixed cost thinner, but hold more results.
+_QUEUED_RUNS = 10  # More hide the host's delays behind the GPU's work, but take longer.
 
 
 def describe_installation() -> list[str]:
@@ -84,11 +85,16 @@ def explain(problem: _plan.Problem) -> None:
 
 
 def _microseconds(select: Callable[[Array], Any], x: Array, calls: int) -> float:
-    """One call's share of a program that makes `calls` of them, by the wall clock."""
+    """The wall-clock time of one call, among queued runs of a program that makes `calls`."""
     run = jax.jit(lambda *arrays: [select(array) for array in arrays])
     copies = [x] * calls  # As separate arguments, XLA cannot merge them.
-    seconds = timeit.repeat(lambda: jax.block_until_ready(run(*copies)), number=1, repeat=8)
-    return min(seconds) / calls * 1e6
+
+    def queue_and_wait() -> None:
+        for _ in range(_QUEUED_RUNS - 1):
+            run(*copies)
+        jax.block_until_ready(run(*copies))
+
+    return min(timeit.repeat(queue_and_wait, number=1, repeat=4)) / (_QUEUED_RUNS * calls) * 1e6
 
 
 def compare(problem: _plan.Problem) -> None:
