@@ -94,7 +94,10 @@ def test_a_thousand_graph_replays_on_fresh_data_vllm_41665(rows, n, k, tmp_path)
         assert (values == np.arange(n - 1, n - k - 1, -1) + shift).all() and gradient_is_right
 
 
-def call_ten_thousand_times():
+def print_memory_growth():
+    """The runtime's own heap climbs by up to 1.3 MB and drops back every few seconds, with or
+    without our kernels. So this compares the lowest use in two windows of 20,000 calls.
+    """
     arrays = [jnp.asarray(inputs.normal(shape)) for shape in ((301, 256), (3, 70001))]
 
     def usage_after(calls):
@@ -103,15 +106,13 @@ def call_ten_thousand_times():
         host = heap.bytes_in_use()
         return jax.devices()[0].memory_stats()["bytes_in_use"], host
 
-    usage = [usage_after(calls) for calls in (2000, 10_000, 10_000, 10_000)]
-    print(*np.diff(usage, axis=0).ravel())
+    usage_after(2000)
+    first, second = (np.min([usage_after(100) for _ in range(200)], axis=0) for _ in range(2))
+    print(*(second - first))
 
 
-def test_ten_thousand_calls_do_not_grow_memory():
-    """Over three windows. On a GPU the heap moves by up to 1 MB either way between them, so the
-    host's bound catches 70 bytes a call; test_bridge holds the bridge itself to one.
-    """
-    output = processes.call(call_ten_thousand_times, PYTHONMALLOC="malloc")
-    growth = np.array(output.split(), int).reshape(3, 2)
-    print("device and host growth in each window:", growth.tolist())
-    assert growth[:, 0].max() <= 0 and growth[:, 1].sum() < 2_000_000
+def test_twenty_thousand_calls_do_not_grow_memory():
+    """The host's bound is 5 bytes a call; test_bridge holds the bridge itself to one."""
+    device, host = map(int, processes.call(print_memory_growth, PYTHONMALLOC="malloc").split())
+    print(f"growth in bytes: {device=} {host=}")
+    assert device <= 0 and host < 100_000
