@@ -13,9 +13,7 @@ class LongSettings:
     threads: int
     split: bool  # Whether a first launch spreads each row over many blocks.
     balance: float  # Groups hold about sqrt(balance * N / k): fewer maxima, more to read again.
-    headroom: (
-        float  # Lists hold this many times k: fewer saves shared memory, and overflows sooner.
-    )
+    headroom: float  # Lists hold this many times k: less saves shared memory, but overflows sooner.
 
 
 @dataclass(frozen=True)

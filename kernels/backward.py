@@ -119,9 +119,8 @@ class Backward(Kernel):
             start = (Int64(band - phase) + Int64(period + phase * _BURST)) * Int64(band_rows)
             count = Int32(minimum(rows - start, _BURST * band_rows)) * k
             for array, size in arrays:
-                for at in loop(
-                    LINE_BYTES * thread_index(), count * size, LINE_BYTES * self.threads
-                ):
+                first = LINE_BYTES * thread_index()
+                for at in loop(first, count * size, LINE_BYTES * self.threads):
                     prefetch(offset(array + start * Int64(k * size), at, 1))
 
     def through_softmax(

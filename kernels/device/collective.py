@@ -66,9 +66,8 @@ def reduce_threads(value: Float32, combine: Combine, shift: Int32, partials: Int
         store(partials + 4 * warp, [total.value.bitcast(Int32)], lane == 0)
         sync_block()
         in_run = (Int32(1) << (shift - 5)) - 1
-        total.value = load(partials + 4 * ((warp & ~in_run) | (lane & in_run)), 4)[0].bitcast(
-            Float32
-        )
+        (partial,) = load(partials + 4 * ((warp & ~in_run) | (lane & in_run)), 4)
+        total.value = partial.bitcast(Float32)
         for step in loop(0, shift - 5):
             total.value = combine(total.value, shuffle("bfly", total.value, Int32(1) << step))
     return total.value

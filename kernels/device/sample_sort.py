@@ -103,9 +103,8 @@ class SampleSort:
             mine, node = load_wide(source + 8 * slot), Var(Int32(8))  # In bytes, from the root.
 
             def step_down(mine: Int64 = mine, node: Var = node) -> None:
-                node.value = add_where(
-                    load_wide(self.splitters + node.value) > mine, 2 * node.value, 8
-                )
+                splitter = load_wide(self.splitters + node.value)
+                node.value = add_where(splitter > mine, 2 * node.value, 8)
 
             for _ in loop(self._least_levels, levels):
                 step_down()

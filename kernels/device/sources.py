@@ -18,7 +18,7 @@ from kernels.device.rows import Row
 from kernels.device.scalar import below, join, shift_right
 from kernels.encoding import ordered
 
-_CHUNK_LOADS = 4  # Chunks a thread has in flight when it takes their maxima.
+_CHUNK_LOADS = 4  # Chunks a thread has in flight for their maxima: more costs registers.
 
 
 def _adjacent(keys: list[Int32], position: Int32, align: Int32) -> list[Int64]:
@@ -84,9 +84,8 @@ class Listed:
             lane = lane_index()
             in_head = (row.skew > 0) & (lane >= row.skew) & (lane < fmt.per_chunk)
             real = in_head | below(lane - fmt.per_chunk, row.tail)
-            position = select(
-                in_head, Int64(lane), Int64(row.end - 1) * fmt.per_chunk + Int64(lane)
-            )
+            tail_position = Int64(row.end - 1) * fmt.per_chunk + Int64(lane)
+            position = select(in_head, Int64(lane), tail_position)
             element = load_element(row.base + position * fmt.size, fmt.size, real)
             key = ordered(element ^ row.flip) >> fmt.spare_bits
             visit(_adjacent([key], Int32(position), self.align), [real])

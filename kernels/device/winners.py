@@ -67,8 +67,7 @@ def _stage(staged: Sequence[tuple[Output, Swizzled]]) -> None:
     sync_warp()
     for output, layout in staged:
         step = CHUNK_BYTES // output.size
-        for i, address in enumerate(
-            layout.run(lane_index() * output.lane_bytes, output.lane_bytes)
-        ):
+        addresses = layout.run(lane_index() * output.lane_bytes, output.lane_bytes)
+        for i, address in enumerate(addresses):
             store_elements(address, output.items[i * step : (i + 1) * step], output.size)
     sync_warp()
