@@ -26,13 +26,18 @@ def test_it_says_why_no_kernel_would_run():
     assert "forward: plain JAX, because the kernels take k up to 4096" in output
 
 
-@pytest.mark.parametrize("arguments", ["-k 3", "--shape 4 -k 5", "--shape 4 -k 1 --dtype nope"])
-def test_bad_arguments(arguments, capsys):
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("-k 3", "go together"),
+        ("--shape 4 -k 5", "k from 1 to the last size, 4"),
+        ("--shape 4 -k 1 --dtype nope", "not a dtype"),
+    ],
+)
+def test_bad_arguments(arguments, message, capsys):
     with pytest.raises(SystemExit):
         command.main(arguments.split())
-    assert re.search(
-        "go together|k from 1 to the last size, 4|not a dtype", capsys.readouterr().err
-    )
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.gpu

@@ -70,10 +70,8 @@ def test_eight_threads_at_once():
 @pytest.mark.parametrize(("rows", "n", "k"), [(4, 131072, 2048), (301, 256, 8)])
 def test_a_thousand_graph_replays_on_fresh_data_vllm_41665(rows, n, k, tmp_path):
     """A graph replays no host code, so any state left from an earlier run would show."""
-    base = inputs.normal((rows, n))
-    base = np.argsort(np.argsort(base)).astype(
-        np.float32
-    )  # Distinct, so a shift moves the winners.
+    ranks = np.argsort(np.argsort(inputs.normal((rows, n))))
+    base = ranks.astype(np.float32)  # Distinct, so a shift moves the winners.
     expected = _oracle.indices(base, k)
 
     def step(base, shift):

@@ -85,17 +85,14 @@ def test_a_gpu_with_no_cubin(built, monkeypatch):
         assert launches(partial(jax_topk.topk, k=8), X) == 0
 
 
-def test_a_gpu_gets_its_own_architecture_alone():
+@pytest.mark.parametrize(
+    ("capability", "arch"),
+    [("8.9", "sm_80"), ("9.0", "sm_90"), ("10.3", "sm_100"), ("12.0", "sm_120")],
+)
+def test_a_gpu_gets_its_own_architecture_alone(capability, arch):
     manifest = _manifest.Manifest(("sm_80", "sm_90", "sm_100", "sm_120"), ())
-    for capability, arch in {
-        "8.9": "sm_80",
-        "9.0": "sm_90",
-        "10.3": "sm_100",
-        "12.0": "sm_120",
-    }.items():
-        assert _lowering.architectures(
-            manifest, [SimpleNamespace(compute_capability=capability)]
-        ) == [arch]
+    gpu = SimpleNamespace(compute_capability=capability)
+    assert _lowering.architectures(manifest, [gpu]) == [arch]
 
 
 def test_a_missing_bridge(tmp_path):
