@@ -6,13 +6,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernels import architectures, bridge, cache, catalog
+from kernels.short.configurations import fit
+from kernels.toolchain import architectures, bridge, cache, catalog
 
 OUTPUT = Path(__file__).parent / "jax_topk" / "_built"
 
 
 def build(archs: Sequence[str], fits: Sequence[str], output: Path) -> None:
-    specs = list(dict.fromkeys([*catalog.declared(), *map(catalog.fit, fits)]))
+    specs = list(dict.fromkeys([*catalog.declared(), *map(fit, fits)]))
     for spec in specs:
         if flaw := spec.flaw():
             raise ValueError(f"cannot build {spec.name}: {flaw}")

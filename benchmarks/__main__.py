@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks import grid, report
 from benchmarks.peers import flashinfer, quack
 
-SECTIONS = ("grid", "shapes", "data", "scaling", "routers")
+SECTIONS = ("grid", "shapes", "data", "scaling", "routers", "plain", "export")
 
 
 def measure(sections: Sequence[str], path: Path) -> None:
@@ -21,7 +21,7 @@ def measure(sections: Sequence[str], path: Path) -> None:
 
     if jax.default_backend() != "gpu":
         sys.exit("The benchmark needs an NVIDIA GPU, and JAX finds none.")
-    from benchmarks import points, robustness, routers
+    from benchmarks import paths, points, robustness, routers
 
     runs = {
         "grid": points.measure(grid.FAMILIES, backward=True),
@@ -29,6 +29,8 @@ def measure(sections: Sequence[str], path: Path) -> None:
         "data": robustness.by_data(grid.SHAPES),
         "scaling": robustness.by_size(grid.SCALING),
         "routers": routers.measure(),
+        "plain": paths.plain(),
+        "export": paths.export(),
     }
     results: dict[str, Any] = {
         "card": jax.devices()[0].device_kind,

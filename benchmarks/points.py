@@ -14,8 +14,7 @@ import jax_topk
 from benchmarks import timing, workloads
 from benchmarks.grid import DTYPES, Shape
 from benchmarks.peers import flashinfer, quack
-from jax_topk import _oracle
-from jax_topk._primitives import scatter_p
+from jax_topk._reference import oracle
 
 _CHECKED_ELEMENTS = 2**18  # The oracle sorts on the CPU, so it sees a sample of the rows.
 
@@ -44,7 +43,7 @@ def _jax_jobs(shape: Shape, dtype: str, backward: bool) -> dict[str, tuple[Any, 
     if "is_stable" in inspect.signature(lax.top_k).parameters:
         jobs["lax unstable"] = (partial(lax.top_k, k=k, is_stable=False), x)
     for name, implementation in (("jax_topk", "cuda"), ("XLA", "xla")) if backward else ():
-        function = partial(scatter_p.bind, n=shape.n, implementation=implementation)
+        function = partial(workloads.backward, n=shape.n, implementation=implementation)
         jobs[f"backward {name}"] = (function, *workloads.backward_types(shape, dtype))
     return jobs
 
@@ -86,7 +85,7 @@ def _forward(shape: Shape, dtype: str, compiled: Mapping[str, Any]) -> tuple[Any
     result = compiled["jax_topk"](x)
     host = workloads.host_normal(shape.rows, shape.n, dtype)[rows]
     values, indices = (fetch_rows(array, rows) for array in result)
-    _oracle.check_forward(host, shape.k, (values, indices), with_softmax=True)
+    oracle.check_forward(host, shape.k, (values, indices), with_softmax=True)
     expected = jax.block_until_ready(compiled["lax.top_k"](x))[1]
     if not torch.equal(torch.from_dlpack(result[1]), torch.from_dlpack(expected)):
         raise RuntimeError(f"the indices differ from lax.top_k's on {dtype} {shape}")
@@ -111,7 +110,7 @@ def _backward(shape: Shape, dtype: str, compiled: Mapping[str, Any], result: Any
     (weights, indices), rows = result, sample_rows(shape)
     operands = workloads.normal(shape.rows, shape.k, dtype), indices, weights
     dense = compiled["backward jax_topk"](*operands)
-    _oracle.check_backward(*(fetch_rows(array, rows) for array in (dense, *operands)))
+    oracle.check_backward(*(fetch_rows(array, rows) for array in (dense, *operands)))
 
     tensors = [torch.from_dlpack(array) for array in (operands[0], weights, indices)]
     gradient = torch.full_like(torch.from_dlpack(dense), torch.nan)

@@ -81,7 +81,7 @@ def _times(results: Results, points: Sequence[Point], way: str) -> str:
 def _summary(results: Results) -> str:
     points = results["grid"]
     families = {p["family"]: [q for q in points if q["family"] == p["family"]] for p in points}
-    families["The four that stream"] = [p for p in points if p["family"] in STREAMING]
+    families["All large shapes"] = [p for p in points if p["family"] in STREAMING]
     rows = []
     for family, members in families.items():
         row = [family]
@@ -176,6 +176,20 @@ def _routers(results: Results) -> str:
     return _table(["Router", "Experts", *columns], rows)
 
 
+def _two_ways(points: Sequence[Point]) -> str:
+    first, second = points[0]["times"]
+    columns: dict[str, Callable[[Point], str]] = {
+        first: lambda p: _micros(p["times"][first]),
+        second: lambda p: _micros(p["times"][second]),
+        "Ratio": lambda p: f"{p['times'][second] / p['times'][first]:.2f}",
+    }
+    rows = [
+        [Shape(*pair[0]["shape"]), *(_both(pair, c) for c in columns.values())]
+        for pair in _pairs(points)
+    ]
+    return _table(["Rows × N, k", *columns], rows)
+
+
 def markdown(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     sections: list[tuple[str, str, Callable[[], str]]] = [
@@ -191,6 +205,8 @@ def markdown(results: Results) -> str:
         ("data", "Forward by kind of data, relative to normal rows", lambda: _data(results)),
         ("scaling", "Scaling and scratch memory", lambda: _scaling(results)),
         ("routers", "Routers at 16384 tokens, forward plus backward", lambda: _routers(results)),
+        ("plain", "The plain JAX path", lambda: _two_ways(results["plain"])),
+        ("export", "Exports with a symbolic batch", lambda: _two_ways(results["export"])),
     ]
     introduction = (
         "# Benchmark results\n\nWritten by `python -m benchmarks --docs`, from one run on one "

@@ -10,7 +10,7 @@ from jax import Array, lax
 from benchmarks import timing, workloads
 from benchmarks.grid import DTYPES, Shape
 from benchmarks.points import fetch_rows, ours, sample_rows
-from jax_topk import _oracle
+from jax_topk._reference import oracle
 
 
 def _remake(kind: Array, x: Array, shape: Shape, dtype: str) -> tuple[Array, Array]:
@@ -34,7 +34,7 @@ def by_data(shapes: Sequence[Shape]) -> Iterator[dict[str, Any]]:
             for index, kind in enumerate(workloads.DATA_KINDS):
                 x, sample = compiled[shape, dtype, "make"](index, normal)
                 values, indices = (fetch_rows(array, rows) for array in run(x))
-                _oracle.check_forward(np.asarray(sample), shape.k, (values, indices), True)
+                oracle.check_forward(np.asarray(sample), shape.k, (values, indices), True)
                 times[kind] = timing.measure(partial(run, x), 9).summed
             yield {"shape": shape, "dtype": dtype, "times": times}
 

@@ -1,50 +1,61 @@
 """Times every candidate plan for the given shapes, and prints the best as lines of TOML.
 
-Short-row winners go in kernels/catalog.toml, and the others in jax_topk/tuning.toml.
+Short-row winners go in kernels/short/catalog.toml, and the others in jax_topk/_plans/tuning.
 """
 
 import argparse
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
 import jax_topk
 from benchmarks import timing, workloads
-from benchmarks.grid import Shape
-from jax_topk import _bridge, _lowering, _manifest, _plan
-from jax_topk._manifest import Manifest
-from jax_topk._plan import Problem
-from jax_topk._primitives import scatter_p
-from jax_topk._program import Plan
-from jax_topk._tuning import BackwardSettings, LongSettings
-from kernels import cache, configurations
-from kernels.specs import BackwardSpec, LongSpec, MaximaSpec, ShortSpec, Spec
+from jax_topk import _plans
+from jax_topk._ops.fallback import Dispatch
+from jax_topk._ops.operation import Operation
+from jax_topk._plans import Problem, backward, long, short
+from jax_topk._plans.target import Target
+from jax_topk._runtime import gpus, manifest
+from jax_topk._runtime.custom_call import Column
+from jax_topk._runtime.program import Plan
+from kernels.backward import BackwardSpec
+from kernels.long import LongSpec, MaximaSpec
+from kernels.short import ShortSpec, configurations
+from kernels.spec import Spec
+from kernels.toolchain import cache
 
 DIRECTORY = cache.CACHE.parent / "tuning"
 _THREADS = (64, 128, 256, 512, 1024)
 
-# Runs a given plan, past the planner.
-_planned_p = Primitive("planned")
-_planned_p.multiple_results = True
-_planned_p.def_abstract_eval(lambda *_, results, **__: results)
-mlir.register_lowering(
-    _planned_p,
-    lambda ctx, *operands, plan, archs, **_: _bridge.custom_call(ctx, operands, plan(), archs),
+Plans = Iterator[tuple[dict[str, Any], Plan]]  # Each with the settings that gave it.
+
+
+class Given(NamedTuple):
+    """The options of `planned`, which runs a given plan, past the planner."""
+
+    plan: Callable[..., Plan]
+    columns: tuple[Column, ...]
+    dispatch: Dispatch = Dispatch("cuda")
+
+
+planned = Operation(
+    "planned",
+    results=lambda given, **_: given.columns,
+    plain=lambda *_, **__: [],
+    kernels=lambda given, launch, **operands: launch(given.plan, given.columns, **operands),
 )
 
 
 def short_candidates(problem: Problem, breadth: int) -> list[ShortSpec]:
     """The most promising configurations, the best for each lane count, and variations."""
-    ranked = configurations.ranked(problem.dtype, problem.n, problem.k)
+    ranked = configurations.ranked(problem.bits, problem.n, problem.k)
     by_lanes = {spec.lanes: spec for spec in reversed(ranked)}
     by_lanes_ranked = sorted(by_lanes.values(), key=configurations.estimate)
     specs = [*ranked[:breadth], *by_lanes_ranked[: breadth + 1]]
@@ -55,15 +66,12 @@ def short_candidates(problem: Problem, breadth: int) -> list[ShortSpec]:
 
 
 def candidate_specs(problem: Problem, breadth: int) -> list[Spec]:
-    dtype = problem.dtype
+    bits = problem.bits
     return [
         *short_candidates(problem, breadth),
-        *(LongSpec(dtype, threads) for threads in _THREADS),
-        MaximaSpec(dtype, 256, 4),
-        *(
-            BackwardSpec(dtype, *size)
-            for size in itertools.product(_THREADS[1:4], (1, 2, 4, 8, 16))
-        ),
+        *(LongSpec(bits, threads) for threads in _THREADS),
+        MaximaSpec(bits, 256, 4),
+        *(BackwardSpec(bits, *size) for size in itertools.product(_THREADS[1:4], (1, 2, 4, 8, 16))),
     ]
 
 
@@ -75,51 +83,54 @@ def build(specs: Sequence[Spec], arch: str) -> None:
     cache.publish(kept, [arch], DIRECTORY)
 
 
-def forward_plans(manifest: Manifest, problem: Problem) -> Iterator[tuple[dict[str, Any], Plan]]:
+def forward_plans(target: Target, problem: Problem, rows: int) -> Plans:
     fields = ("n", "k", "lanes", "groups", "offload", "turns", "warps")
-    for kernel in manifest.find("short", problem.dtype):
+    for kernel in target.manifest.find("short", problem.bits):
         widest = max(2 * problem.k - 1, kernel["lanes"])
         if problem.n <= kernel["n"] < 2 * problem.n + 8 and problem.k <= kernel["k"] <= widest:
-            yield {field: kernel[field] for field in fields}, _plan.short_rows(kernel, problem)
+            yield {field: kernel[field] for field in fields}, short.with_kernel(problem, kernel)
     if problem.n <= 4096 and problem.k <= 128:  # The planner never gives these to `long`.
         return
-    splits = (False, True) if problem.rows <= 2048 and problem.n > 8192 else (False,)
-    for kernel in manifest.find("long", problem.dtype):
+    splits = (False, True) if rows <= 2048 and problem.n > 8192 else (False,)
+    for kernel in target.manifest.find("long", problem.bits):
         for rest in itertools.product(splits, (0.5, 2.0, 8.0, 32.0), (1.4, 2.0)):
-            settings = LongSettings(kernel["threads"], *rest)
-            yield asdict(settings), _plan.long_rows(manifest, problem, settings)
+            settings = long.Settings(kernel["threads"], *rest)
+            yield asdict(settings), long.with_settings(problem, target, settings)
 
 
-def backward_plans(manifest: Manifest, problem: Problem) -> Iterator[tuple[dict[str, Any], Plan]]:
-    for kernel in manifest.find("backward", problem.dtype):
+def backward_plans(target: Target, problem: Problem, rows: int) -> Plans:
+    for kernel in target.manifest.find("backward", problem.bits):
         threads, items = kernel["threads"], kernel["items"]
         if items <= problem.k <= threads * items:
-            for tile_bytes in (2048, 8192, 16384, 32768, 65536):
-                settings = BackwardSettings(threads, items, tile_bytes)
-                yield asdict(settings), _plan.tiles(manifest, problem, settings)
+            for patch_bytes in (2048, 8192, 16384, 32768, 65536):
+                settings = backward.Settings(threads, items, patch_bytes)
+                yield asdict(settings), backward.with_settings(problem, target, rows, settings)
 
 
-def sweep(manifest: Manifest, problem: Problem, backward: bool) -> list[tuple[float, Any]]:
+def sweep(target: Target, problem: Problem, rows: int, gradient: bool) -> list[tuple[float, Any]]:
     """Each distinct plan's time and settings, best first. A wrong result is an error."""
-    shape, dtype = Shape(problem.rows, problem.n, problem.k), problem.dtype
-    operands: Sequence[Any] = [workloads.normal(shape.rows, shape.n, dtype)]
-    expected: Sequence[Any] = jax_topk.topk(operands[0], shape.k, True, implementation="cuda")
-    if backward:
-        operands = [workloads.normal(shape.rows, shape.k, dtype), *expected[::-1]]
-        expected = (scatter_p.bind(*operands, n=shape.n, implementation="cuda"),)
-    plans = (backward_plans if backward else forward_plans)(manifest, problem)
+    n, k, dtype = problem.n, problem.k, problem.dtype
+    operands = {"x": workloads.normal(rows, n, dtype)}
+    expected: Sequence[Any] = jax_topk.topk(operands["x"], k, True, implementation="cuda")
+    columns: tuple[Column, ...] = Column("values", k), Column("indices", k, "int32")
+    if gradient:
+        cotangent = workloads.normal(rows, k, dtype)
+        operands = {"cotangent": cotangent, "indices": expected[1], "weights": expected[0]}
+        expected = [workloads.backward(**operands, n=n, implementation="cuda")]
+        columns = (Column("gradient", n),)
+    plans = (backward_plans if gradient else forward_plans)(target, problem, rows)
     distinct = list({repr(plan): (settings, plan) for settings, plan in plans}.values())
-    archs = tuple(_lowering.architectures(manifest, _lowering.visible_gpus()))
-    run = partial(_planned_p.bind, results=tuple(map(jax.typeof, expected)), archs=archs)
-    jobs = {
-        i: (partial(run, plan=lambda plan=plan: plan), *operands)
-        for i, (_, plan) in enumerate(distinct)
-    }
+
+    def run(plan: Plan, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        return planned(Given(lambda *_: plan, columns), **dict(zip(operands, arrays, strict=True)))
+
+    arrays = list(operands.values())
+    jobs = {i: (partial(run, plan), arrays) for i, (_, plan) in enumerate(distinct)}
     results = []
     for i, compiled in workloads.compile_all(jobs).items():
-        if not np.asarray(_agree(compiled(*operands), expected)):
+        if not np.asarray(_agree(compiled(arrays), expected)):
             raise RuntimeError(f"{distinct[i][0]} gives another result for {problem}")
-        results.append((timing.measure(partial(compiled, *operands), 9).summed, distinct[i][0]))
+        results.append((timing.measure(partial(compiled, arrays), 9).summed, distinct[i][0]))
     return sorted(results, key=lambda result: result[0])
 
 
@@ -133,12 +144,12 @@ def _agree(actual: Sequence[jax.Array], expected: Sequence[jax.Array]) -> jax.Ar
     return jax.numpy.stack([(error <= 1e-5).all() for error in errors]).all()
 
 
-def _problem(text: str) -> Problem:
+def _problem(text: str) -> tuple[Problem, int]:
     dtype, *sizes = text.split(":")
     rows, n, k = map(int, sizes)
-    if dtype not in _plan.ELEMENT_BYTES or rows < 1 or not 1 <= k <= min(n, _plan.MOST_K):
+    if dtype not in _plans.FLOATS or rows < 1 or not 1 <= k <= min(n, _plans.MOST_K):
         raise argparse.ArgumentTypeError(f"{text} needs a kernel dtype, and 1 <= k <= min(N, 4096)")
-    return Problem(dtype, rows, n, k, softmax=True)
+    return Problem(dtype, n, k, softmax=True), rows
 
 
 def main() -> None:
@@ -154,16 +165,17 @@ def main() -> None:
     options = parser.parse_args()
     if options.only != "run":
         specs = [
-            s for problem in options.problems for s in candidate_specs(problem, options.breadth)
+            s for problem, _ in options.problems for s in candidate_specs(problem, options.breadth)
         ]
         build(specs, options.arch)
     if options.only == "build":
         return
-    report = []
-    for problem in options.problems:
-        results = sweep(_manifest.load(DIRECTORY), problem, options.backward)
-        report.append({**asdict(problem), "results": results})
-        print(f"# {problem}: the best of {len(results)}")
+    built, report = manifest.load(DIRECTORY), []
+    target = Target(built, gpus.architectures(built, gpus.visible())[0])
+    for problem, rows in options.problems:
+        results = sweep(target, problem, rows, options.backward)
+        report.append({**asdict(problem), "rows": rows, "results": results})
+        print(f"# {rows} rows of {problem}: the best of {len(results)}")
         for time, settings in results[:3]:
             fields = ", ".join(f"{name} = {json.dumps(value)}" for name, value in settings.items())
             print(f"{{ {fields} }},  # {time} µs", flush=True)

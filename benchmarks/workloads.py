@@ -11,6 +11,8 @@ import numpy as np
 from jax import Array
 
 from benchmarks.grid import ELEMENTS, Shape
+from jax_topk._ops.fallback import Dispatch
+from jax_topk._ops.primitives import Dense, scatter
 
 Name = TypeVar("Name")
 
@@ -49,6 +51,14 @@ def input_type(shape: Shape, dtype: str) -> jax.ShapeDtypeStruct:
 def backward_types(shape: Shape, dtype: str) -> list[jax.ShapeDtypeStruct]:
     """The cotangent, the indices and the weights."""
     return [jax.ShapeDtypeStruct((shape.rows, shape.k), kind) for kind in (dtype, "int32", dtype)]
+
+
+def backward(
+    cotangent: Array, indices: Array, weights: Array, *, n: int, implementation: str
+) -> Array:
+    """The backward of a softmax top-k, with no forward."""
+    options = Dense(n, Dispatch(implementation))
+    return scatter(options, cotangent=cotangent, indices=indices, weights=weights)[0]
 
 
 def compile_all(jobs: Mapping[Name, tuple[Any, ...]]) -> dict[Name, Any]:

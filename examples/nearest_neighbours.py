@@ -10,8 +10,9 @@ import jax_topk
 @jax.jit
 def search(queries: Array, vectors: Array) -> tuple[Array, Array]:
     """The squared distances to each query's ten nearest vectors, and their ids."""
-    products = jnp.matmul(queries, vectors.T, precision="highest")
-    distances = (queries**2).sum(-1)[:, None] - 2 * products + (vectors**2).sum(-1)
+    # Expanding the square into a matrix product is faster, but far from the origin its terms cancel
+    # and leave only rounding. XLA fuses this sum, so the differences are never stored.
+    distances = ((queries[:, None] - vectors) ** 2).sum(axis=-1)
     return jax_topk.topk(distances, 10, mode="smallest")
 
 

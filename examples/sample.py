@@ -10,8 +10,10 @@ import jax_topk
 @jax.jit
 def sample(key: Array, logits: Array, temperature: float = 0.8) -> Array:
     best, tokens = jax_topk.topk(logits, 50)
-    choice = jax.random.categorical(key, best.astype(jnp.float32) / temperature)
-    return jnp.take_along_axis(tokens, choice[:, None], axis=-1)[:, 0]
+    gaps = best.astype(jnp.float32) - best[..., :1]  # Dividing these cannot overflow upward.
+    drawn = jax.random.categorical(key, gaps / temperature)
+    choice = jnp.where(temperature > 1e-30, drawn, 0)  # At temperature 0, the best token.
+    return jnp.take_along_axis(tokens, choice[..., None], axis=-1)[..., 0]
 
 
 def main() -> None:

@@ -1,8 +1,9 @@
 """Exact, differentiable top-k for JAX, close to memory bandwidth on NVIDIA GPUs."""
 
 from jax_topk import _requirements as _requirements  # First: it rejects a jax that is too old.
-from jax_topk._api import topk as topk
-from jax_topk._bridge import EXPORT_CHECKS as EXPORT_CHECKS
+from jax_topk._lax_top_k import lax_top_k as lax_top_k
+from jax_topk._runtime.bridge import EXPORT_CHECKS as EXPORT_CHECKS
+from jax_topk._topk import topk as topk
 
-__all__ = ["EXPORT_CHECKS", "topk"]
+__all__ = ["EXPORT_CHECKS", "lax_top_k", "topk"]
 __version__ = "0.1.0"

@@ -6,6 +6,7 @@ import platform
 import sys
 import timeit
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from typing import Any
@@ -16,8 +17,11 @@ import numpy as np
 from jax import Array, lax
 
 import jax_topk
-from jax_topk import _bridge, _lowering, _manifest, _oracle, _plan
-from jax_topk._manifest import NoKernel
+from jax_topk import _bits, _plans
+from jax_topk._plans.target import Target
+from jax_topk._reference import oracle
+from jax_topk._runtime import bridge, gpus, manifest
+from jax_topk._runtime.manifest import NoKernel
 
 # (rows, N, k): between them they reach every kernel family.
 _CHECKS = ((301, 256, 8), (37, 1001, 100), (140, 9001, 600), (2, 151936, 50))
@@ -36,13 +40,13 @@ def describe_installation() -> list[str]:
             + (f", capability {capability}" if capability else "")
         )
     try:
-        manifest = _manifest.installed()
-        print(f"built: {len(manifest.kernels)} kernels for {', '.join(manifest.architectures)}")
-        for kernel in manifest.kernels:
-            for arch in manifest.architectures:
+        built = manifest.installed()
+        print(f"built: {len(built.kernels)} kernels for {', '.join(built.architectures)}")
+        for kernel in built.kernels:
+            for arch in kernel["cubins"]:
                 kernel.cubin(arch)
-        _bridge.check_loaded()
-        _lowering.architectures(manifest, _lowering.visible_gpus())
+        bridge.check_loaded()
+        gpus.architectures(built, gpus.visible())
     except NoKernel as problem:
         return [str(problem)]
     return []
@@ -57,29 +61,38 @@ def _tied_rows(shape: Sequence[int], dtype: str) -> Any:
 def check_kernels() -> list[str]:
     """Compares the kernels with the NumPy reference, forward and backward."""
     problems = []
-    for dtype in _plan.ELEMENT_BYTES:
+    for dtype in _plans.FLOATS:
         for rows, n, k in _CHECKS:
             x, cotangent = _tied_rows((rows, n), dtype), _tied_rows((rows, k), dtype)
             select = partial(jax_topk.topk, k=k, softmax=True, implementation="cuda")
             try:
                 weights, pull_back, indices = jax.vjp(select, x, has_aux=True)
-                _oracle.check_forward(x, k, (weights, indices), with_softmax=True)
-                _oracle.check_backward(pull_back(cotangent)[0], cotangent, indices, weights)
+                oracle.check_forward(x, k, (weights, indices), with_softmax=True)
+                oracle.check_backward(pull_back(cotangent)[0], cotangent, indices, weights)
             except (AssertionError, ValueError, jax.errors.JaxRuntimeError) as error:
                 problems.append(f"{dtype} {rows} x {n} with k = {k} failed: {error}")
-    total = len(_plan.ELEMENT_BYTES) * len(_CHECKS)
+    total = len(_plans.FLOATS) * len(_CHECKS)
     print(f"check: {total - len(problems)} of {total} cases match the reference")
     return problems
 
 
-def explain(problem: _plan.Problem) -> None:
-    for way, planner in (("forward", _plan.forward), ("backward", _plan.backward)):
+def explain(x: jax.ShapeDtypeStruct, k: int) -> None:
+    """Prints the plans for this GPU, or with none, for the first built architecture."""
+    rows, n = x.shape
+    problem = _plans.Problem(x.dtype.name, n, k)
+    ranked = jax.eval_shape(_bits.encode, x).dtype
+    for way, planner in (("forward", _plans.select), ("backward", _plans.scatter)):
+        if way == "backward" and not _bits.is_floating(x.dtype):
+            continue
         try:
-            plan = planner(_manifest.installed(), problem)
+            built = manifest.installed()
+            target = Target(built, gpus.architectures(built, gpus.visible())[0])
+            dtype = _plans.ranking_dtype(problem.dtype, ranked.itemsize)
+            plan = planner(replace(problem, dtype=dtype), target, rows)
         except NoKernel as reason:
             print(f"{way}: plain JAX, because {reason}")
             continue
-        scratch = problem.rows * plan.scratch * _plan.ELEMENT_BYTES[problem.dtype]
+        scratch = rows * plan.scratch_bytes
         names = ", then ".join(launch.kernel.name for launch in plan.launches)
         print(f"{way}: {names}" + (f", with {scratch} bytes of scratch" if scratch else ""))
 
@@ -97,15 +110,15 @@ def _microseconds(select: Callable[[Array], Any], x: Array, calls: int) -> float
     return min(timeit.repeat(queue_and_wait, number=1, repeat=4)) / (_QUEUED_RUNS * calls) * 1e6
 
 
-def compare(problem: _plan.Problem) -> None:
-    x = jax.random.normal(jax.random.key(0), (problem.rows, problem.n)).astype(problem.dtype)
+def compare(like: jax.ShapeDtypeStruct, k: int) -> None:
+    x = (8 * jax.random.normal(jax.random.key(0), like.shape)).astype(like.dtype)
     calls = min(max(2**30 // x.nbytes, 2), _MOST_TIMED_CALLS)
-    selects = (partial(f, k=problem.k) for f in (jax_topk.topk, lax.top_k))
+    selects = (partial(f, k=k) for f in (jax_topk.topk, lax.top_k))
     ours, theirs = (_microseconds(select, x, calls) for select in selects)
     print(f"time: jax_topk {ours:.1f} us, lax.top_k {theirs:.1f} us")
 
 
-def _parse(arguments: Sequence[str] | None) -> _plan.Problem | None:
+def _parse(arguments: Sequence[str] | None) -> tuple[jax.ShapeDtypeStruct, int] | None:
     parser = argparse.ArgumentParser(prog="python -m jax_topk", description=__doc__)
     parser.add_argument("--shape", type=int, nargs="+", metavar="SIZE", help="such as 16384 256")
     parser.add_argument("-k", type=int, help="how many to select along the last axis")
@@ -121,12 +134,13 @@ def _parse(arguments: Sequence[str] | None) -> _plan.Problem | None:
         dtype = jnp.dtype(options.dtype).name
     except TypeError:
         parser.error(f"{options.dtype!r} is not a dtype; try float32, bfloat16 or float16")
-    return _plan.Problem(dtype, math.prod(options.shape[:-1]), options.shape[-1], options.k)
+    shape = math.prod(options.shape[:-1]), options.shape[-1]
+    return jax.ShapeDtypeStruct(shape, dtype), options.k
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     problem = _parse(arguments)
-    faults, on_gpu = describe_installation(), bool(_lowering.visible_gpus())
+    faults, on_gpu = describe_installation(), bool(gpus.visible())
     if not on_gpu:
         print(
             "check: not run. JAX finds no NVIDIA GPU, so topk uses plain JAX here. A GPU needs "
@@ -135,9 +149,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     elif not faults:
         faults = check_kernels()
     if problem:
-        explain(problem)
+        explain(*problem)
         if on_gpu and not faults:
-            compare(problem)
+            compare(*problem)
     for fault in faults:
         print(f"problem: {fault}", file=sys.stderr)
     return 1 if faults else 0

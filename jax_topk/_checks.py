@@ -1,5 +1,6 @@
 """Turns bad arguments into errors that name the argument, its value and what is allowed."""
 
+import numbers
 import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -62,14 +63,27 @@ def axis_of(x: Array, axis: Any) -> int:
     return axis % x.ndim
 
 
-def count(k: Any, width: int, axis_name: Hashable | None) -> int:
-    """Checks k against the length of the axis, over all shards if it is split."""
+def shards(axis_name: Hashable | None) -> int:
+    """The size of a named axis, or of a tuple of them."""
+    if axis_name is None:
+        return 1
+    names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    # JAX's collectives would take an integer for one of the array's own axes.
+    if any(isinstance(name, numbers.Integral) or not isinstance(name, Hashable) for name in names):
+        raise TypeError(
+            "axis_name must be the name of a shard_map or vmap axis, or a tuple of names, but got "
+            f"{axis_name!r}. To choose an axis of x by its number, pass axis."
+        )
     try:
-        n = width if axis_name is None else width * lax.axis_size(axis_name)
+        return lax.axis_size(axis_name)
     except NameError as error:
         raise ValueError(
             f"axis_name must name an axis of an enclosing shard_map or vmap, but is {axis_name!r}"
         ) from error
+
+
+def count(k: Any, n: int) -> int:
+    """Checks k against the length of the axis."""
     k = k if jax.export.is_symbolic_dim(k) else static_integer("k", k)
     if not 0 <= k <= n:
         raise ValueError(f"k must be from 0 to the axis's length, {n}, but is {k}")

@@ -1,1 +1,1 @@
-"""CuTe DSL kernels and the tools that compile them. Used at build time only."""
+"""CuTe DSL kernels, a folder for each family, and the tools that compile them at build time."""

@@ -17,23 +17,28 @@ LOWEST_BITS = -1  # The negative NaN with every bit set: last in the total order
 
 @dataclass(frozen=True)
 class Format:
-    """An element type, as one architecture's kernels see it."""
+    """An element's width, as one architecture's kernels see it."""
 
-    dtype: str
+    bits: int
     paired: bool = True  # Whether the GPU has min and max on pairs of 16-bit integers.
 
     @property
     def size(self) -> int:
-        return 4 if self.dtype == "float32" else 2
+        return self.bits // 8
 
     @property
     def per_chunk(self) -> int:
         return CHUNK_BYTES // self.size
 
     @property
-    def spare_bits(self) -> int:
+    def chunk_shift(self) -> int:
+        """log2 of `per_chunk`."""
+        return self.per_chunk.bit_length() - 1
+
+    @property
+    def low_bits(self) -> int:
         """The bits of a word below the element."""
-        return 32 - 8 * self.size
+        return 32 - self.bits
 
     @property
     def signs(self) -> int:

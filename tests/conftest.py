@@ -1,4 +1,4 @@
-"""Devices for the tests, and what happens to GPU tests when there is no GPU."""
+"""Where the tests run: in plain JAX on the CPU, on the emulator, and on a GPU if there is one."""
 
 import os
 from functools import partial
@@ -9,14 +9,17 @@ import jax
 import pytest
 
 import jax_topk
-from tests import native
+from tests.support import emulator
 
 jax.config.update("jax_num_cpu_devices", 8)
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail GPU tests that would skip")
     parser.addoption("--fuzz-cases", type=int, default=64, help="how many cases the fuzzer draws")
+    parser.addoption("--fuzz-programs", type=int, default=32, help="how many whole programs")
+    parser.addoption("--fuzz-inputs", type=int, default=20_000, help="for the bridge's parser")
 
 
 def pytest_runtest_setup(item):
@@ -25,21 +28,35 @@ def pytest_runtest_setup(item):
         stop("JAX finds no NVIDIA GPU")
 
 
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def _run_on(place):
+    if place == "emulator":
+        if not emulator.ARCHS:
+            pytest.skip("the emulator needs the PTX that build_kernels.py leaves in its cache")
+        emulator.install()
+    return jax.default_device(jax.devices("gpu" if place == "gpu" else "cpu")[0])
+
+
+@pytest.fixture(params=["cpu", GPU])
 def device(request):
     """Makes each platform's first device the default in turn."""
-    with jax.default_device(jax.devices(request.param)[0]):
-        yield jax.devices(request.param)[0]
+    with _run_on(request.param):
+        yield jax.config.jax_default_device
+
+
+@pytest.fixture(params=["emulator", GPU])
+def kernels(request):
+    """Makes `implementation="cuda"` work, on the emulator and then on a GPU."""
+    with _run_on(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=["cpu", "emulator", GPU])
+def implementation(request):
+    """Plain JAX on the CPU, and then the kernels, forced."""
+    with _run_on(request.param):
+        yield None if request.param == "cpu" else "cuda"
 
 
 @pytest.fixture
-def topk(device):
-    """`jax_topk.topk`, on the CPU and then with the kernels forced."""
-    return partial(jax_topk.topk, implementation="cuda" if device.platform == "gpu" else None)
-
-
-@pytest.fixture(scope="session")
-def native_libraries(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("native")
-    native.build(directory)
-    return directory
+def topk(implementation):
+    return partial(jax_topk.topk, implementation=implementation)

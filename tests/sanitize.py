@@ -26,8 +26,8 @@ def exercise():
     import jax
 
     import jax_topk
-    from jax_topk import _oracle
-    from tests import inputs
+    from jax_topk._reference import oracle
+    from tests.support import inputs
 
     for dtype in inputs.DTYPES[:2]:
         for i, (rows, n, k) in enumerate(PROBLEMS):
@@ -35,8 +35,8 @@ def exercise():
             softmax, mode = i % 3 != 2, ("largest", "smallest")[i % 2]
             select = partial(jax_topk.topk, k=k, softmax=softmax, mode=mode, implementation="cuda")
             values, pull_back, indices = jax.vjp(select, x, has_aux=True)
-            _oracle.check_forward(x, k, (values, indices), softmax, mode == "smallest")
-            _oracle.check_backward(
+            oracle.check_forward(x, k, (values, indices), softmax, mode == "smallest")
+            oracle.check_backward(
                 *pull_back(cotangent), cotangent, indices, values if softmax else None
             )
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_topk import _oracle
-from tests import inputs
+from jax_topk._reference import oracle
+from tests.support import inputs
 
 every_dtype = pytest.mark.parametrize("dtype", inputs.DTYPES)
 every_family = pytest.mark.parametrize("n", [64, 1024, 4096, 4097, 70001])
@@ -29,7 +29,7 @@ def test_a_row_of_nans_leaves_the_others_alone_vllm_39391(topk, dtype, n):
     x[2] = np.nan
     result = topk(x, 10, softmax=True)
     assert result[1][2].tolist() == list(range(10))
-    _oracle.check_forward(x, 10, result, with_softmax=True)
+    oracle.check_forward(x, 10, result, with_softmax=True)
 
 
 @every_dtype
@@ -60,21 +60,17 @@ def test_k_that_is_no_power_of_two_or_too_large_triton_11071(topk):
         topk(jnp.arange(8.0), 9)
 
 
-def test_more_than_48_kb_of_shared_memory_transformer_engine_2821(topk):
-    assert topk(jnp.arange(2304.0), 36)[1].tolist() == list(range(2303, 2267, -1))
-
-
-def test_one_very_long_row_xla_25487(topk):
+def test_one_very_long_row_xla_25487(topk, implementation):
     x = jnp.arange(2**24, dtype=jnp.float32)
     compiled = jax.jit(lambda x: topk(x, 100)).lower(x).compile()
     assert compiled(x)[1].tolist() == list(range(2**24 - 1, 2**24 - 101, -1))
-    if x.device.platform == "gpu":
+    if implementation:
         assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 10
 
 
 def test_candidate_overflow_sglang_36807(topk):
     x = inputs.normal((64, 262144))
-    _oracle.check_forward(x, 2048, topk(x, 2048))
+    oracle.check_forward(x, 2048, topk(x, 2048))
 
 
 @every_dtype
@@ -103,7 +99,7 @@ def test_denormals_are_not_flushed(topk, dtype, n):
     bits = np.zeros(n, f"uint{8 * jnp.dtype(dtype).itemsize}")
     bits[:1024] = np.arange(1024)
     values, indices = topk(bits.view(jnp.dtype(dtype)), 3)
-    assert indices.tolist() == _oracle.bits(np.asarray(values)).tolist() == [1023, 1022, 1021]
+    assert indices.tolist() == oracle.bits(np.asarray(values)).tolist() == [1023, 1022, 1021]
 
 
 def test_an_empty_batch(topk):

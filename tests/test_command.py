@@ -6,8 +6,8 @@ import jax
 import pytest
 
 from jax_topk import __main__ as command
-from jax_topk import _oracle
-from tests import processes
+from jax_topk._reference import oracle
+from tests.support import processes
 
 
 def report(*arguments, **environment):
@@ -18,7 +18,7 @@ def test_without_a_gpu_it_says_so_and_still_explains():
     output = report("--shape", 2, 2, 151936, "-k", 50, JAX_PLATFORMS="cpu")
     assert f"jax {jax.__version__}" in output and re.search(r"built: \d+ kernels for sm_", output)
     assert "check: not run. JAX finds no NVIDIA GPU" in output
-    assert re.search(r"forward: maxima_bfloat16\w+, then long_bfloat16\w+, with \d+ bytes", output)
+    assert re.search(r"forward: maxima_b16\w+, then long_b16\w+, with \d+ bytes", output)
 
 
 def test_it_says_why_no_kernel_would_run():
@@ -43,12 +43,12 @@ def test_bad_arguments(arguments, message, capsys):
 @pytest.mark.gpu
 def test_on_a_gpu_it_checks_and_times():
     output = report("--shape", 16384, 256, "-k", 8)
-    assert "check: 12 of 12 cases match" in output and "forward: short_bfloat16_256_8" in output
+    assert "check: 12 of 12 cases match" in output and "forward: short_b16_256_8" in output
     assert re.search(r"time: jax_topk [\d.]+ us, lax.top_k [\d.]+ us", output)
 
 
 @pytest.mark.gpu
 def test_the_check_can_fail(monkeypatch):
-    stable = _oracle.indices
-    monkeypatch.setattr(_oracle, "indices", lambda *arguments: stable(*arguments)[..., ::-1])
+    stable = oracle.indices
+    monkeypatch.setattr(oracle, "indices", lambda *arguments: stable(*arguments)[..., ::-1])
     assert len(command.check_kernels()) == 12

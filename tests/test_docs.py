@@ -1,7 +1,7 @@
 """Runs the Python in the README and the docs, and compares each recipe with plain JAX."""
 
 import re
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import jax
@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax import lax
+from jax.sharding import AxisType
 
-from tests import inputs
-from tests.reference import assert_trees_close, loss
+from tests.support import inputs
+from tests.support.reference import assert_trees_close, loss
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -146,3 +147,59 @@ def test_flax_layer(device):
 
     x = np.float32(0.3) * inputs.normal((9, 4))
     compare(lambda state, x: nnx.merge(structure, state)(x), reference, state, x)
+
+
+def best_tokens(logits):
+    devices = jax.devices(jax.config.jax_default_device.platform)
+    mesh = jax.make_mesh((len(devices),), ("model",), (AxisType.Auto,), devices=devices)
+    return recipes()["best_tokens"](mesh, logits, 7)
+
+
+MATRIX = inputs.normal((64, 64), seed=2) / 8
+ON_ROWS = {  # Each takes an array of shape (..., 64).
+    "route": lambda x: recipes()["route"](x, 8),
+    "route_unnormalized": lambda x: recipes()["route_unnormalized"](x, 6),
+    "route_grouped": lambda x: recipes()["route_grouped"](x, 7 + MATRIX[0]),
+    "choose_tokens": lambda x: recipes()["choose_tokens"](x, 3),
+    "reconstruct": lambda x: [recipes()["reconstruct"](x, MATRIX, MATRIX, 4)],
+    "best_tokens": best_tokens,
+    "MixtureOfExperts": lambda x: [recipes()["MixtureOfExperts"](64, 4, 2, rngs=nnx.Rngs(0))(x)],
+}
+every_recipe = pytest.mark.parametrize("recipe", ON_ROWS.values(), ids=ON_ROWS)
+
+
+@every_recipe
+def test_leading_axes(device, recipe):
+    x = LOGITS.reshape(2, 2, 10, 64)
+    one_by_one = zip(*map(jax.jit(recipe), x.reshape(4, 10, 64)), strict=True)
+    expected = [np.stack(parts).reshape(2, 2, *parts[0].shape) for parts in one_by_one]
+    assert_trees_close(list(jax.jit(recipe)(x)), expected)
+
+
+@every_recipe
+def test_bfloat16_chooses_as_float32_does(device, recipe):
+    x = inputs.normal((400, 64), "bfloat16")
+    for actual, expected in zip(recipe(x), recipe(x.astype(np.float32)), strict=True):
+        tolerance = 0 if actual.dtype == "int32" else 0.01
+        np.testing.assert_allclose(np.float32(actual), expected, rtol=tolerance, atol=tolerance)
+
+
+@every_recipe
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_extreme_values_give_finite_results_and_gradients(device, recipe, dtype):
+    x = np.vstack([1e4 * LOGITS, LOGITS - 100, LOGITS + 1e4, 0 * LOGITS]).astype(jnp.dtype(dtype))
+    results, pull_back = jax.vjp(lambda x: recipe(x)[0], x)
+    assert jnp.isfinite(results).all() and jnp.isfinite(*pull_back(jnp.cos(results))).all()
+
+
+@pytest.mark.parametrize("logit", [-100.0, -50.0])
+def test_scores_that_underflow_flashinfer_3803(device, logit):
+    route = partial(recipes()["route_grouped"], bias=12 + jnp.arange(256) / 100, scale=1)
+    weights, pull_back, experts = jax.vjp(route, jnp.full((1, 256), logit), has_aux=True)
+    assert (experts.tolist(), weights.tolist()) == ([list(range(255, 247, -1))], [[1 / 8] * 8])
+    assert jnp.isfinite(*pull_back(jnp.arange(8.0)[None])).all()
+
+
+def test_groups_of_one_expert_vllm_29439(device):
+    experts = recipes()["route_grouped"](LOGITS[:, :8], jnp.zeros(8), k=2)[1]
+    np.testing.assert_array_equal(experts, lax.top_k(LOGITS[:, :8], 2)[1])

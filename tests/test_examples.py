@@ -1,12 +1,14 @@
 """The examples, run as a user runs them: on the GPU if there is one."""
 
 import re
+import runpy
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
-from tests import processes
+from tests.support import processes
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -39,3 +41,21 @@ def test_samples_come_from_the_best_fifty(device):
 
 def test_each_query_finds_its_source(device):
     assert len(re.findall(r"near (\d+): found \1 ", run(device, "nearest_neighbours.py"))) == 8
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1e-40, 1e-20])
+def test_temperature_zero_is_greedy_gemma_562(device, temperature):
+    sample = runpy.run_path(EXAMPLES / "sample.py")["sample"]
+    logits = np.full((2, 3, 60), -9, np.float32)
+    logits[..., [7, 8, 9]] = 2, 1, 0
+    assert (sample(jax.random.key(0), logits, temperature) == 7).all()
+
+
+def test_neighbours_far_from_the_origin_faiss_5285(device):
+    search = runpy.run_path(EXAMPLES / "nearest_neighbours.py")["search"]
+    points = np.float32([[1e4 + i, 1e4] for i in range(16)])
+    distances, ids = search(points[-1:], points)
+    assert (ids[0].tolist(), distances[0].tolist()) == (
+        [*range(15, 5, -1)],
+        [i * i for i in range(10)],
+    )

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 import pytest
 
-from jax_topk import _oracle
-from tests import inputs
+from jax_topk._reference import oracle
+from tests.support import inputs
 
 _SHARDS = 16  # Separate tests, so that workers share them.
 _MOST_ELEMENTS = 2**19
@@ -39,8 +39,8 @@ def check_case(topk, seed):
         return values, indices, *pull_back(cotangent)
 
     values, indices, gradient = map(np.asarray, run(x, cotangent))
-    _oracle.check_forward(x, k, (values, indices), softmax, smallest)
-    _oracle.check_backward(gradient, cotangent, indices, values if softmax else None)
+    oracle.check_forward(x, k, (values, indices), softmax, smallest)
+    oracle.check_backward(gradient, cotangent, indices, values if softmax else None)
 
 
 @pytest.mark.parametrize("shard", range(_SHARDS))

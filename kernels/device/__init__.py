@@ -1,1 +1,1 @@
-"""Device helpers shared by the kernels. Each emits code while the DSL traces a kernel."""
+"""The device code that several kernel families use."""

@@ -5,12 +5,19 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int32, cute
 
-from kernels.device.flow import Var, loop, select, when
-from kernels.device.memory import load, store
-from kernels.device.scalar import asm, thread_index
+from kernels.device import ptx
+from kernels.device.flow import Var, choose, loop, when
+from kernels.device.scalar import thread_index
+from kernels.device.views import View
 
-WARP = 32
+WARP, LOG_WARP = 32, 5
 Combine = Callable[[Any, Any], Any]
+
+# Each reads a 32-bit value from another lane: one named, this one XOR a mask, or one at a distance.
+shuffle_from, shuffle_xor = cute.arch.shuffle_sync, cute.arch.shuffle_sync_bfly
+shuffle_up, shuffle_down = cute.arch.shuffle_sync_up, cute.arch.shuffle_sync_down
+reduce_warp = cute.arch.warp_redux_sync  # (value, "min" or "max" or "add")
+sync_warp, sync_block = cute.arch.sync_warp, cute.arch.sync_threads
 
 
 def lane_index() -> Int32:
@@ -19,66 +26,44 @@ def lane_index() -> Int32:
 
 def warp_index() -> Int32:
     """Read through a shuffle, so that the compiler knows a warp's lanes agree on it."""
-    return shuffle("idx", thread_index() >> 5, 0)
-
-
-def shuffle(mode: str, value: Any, operand: Int32 | int) -> Any:
-    """Reads a 32-bit value from another lane. `mode` is `bfly`, `idx`, `up` or `down`."""
-    text = f"shfl.sync.{mode}.b32 $0, $1, $2, {0 if mode == 'up' else WARP - 1}, -1;"
-    return asm(text, [type(value)], [value, Int32(operand)], pure=False)[0]
+    return shuffle_from(thread_index() >> LOG_WARP, 0)
 
 
 def any_lane(condition: Boolean) -> Boolean:
     return Boolean(cute.arch.vote_any_sync(condition))
 
 
-def sync_warp() -> None:
-    cute.arch.sync_warp()
-
-
-def sync_block() -> None:
-    cute.arch.sync_threads()
-
-
-def reduce_warp(operation: str, value: Int32) -> Int32:
-    """The warp's `min` or `max`."""
-    return asm(f"redux.sync.{operation}.s32 $0, $1, -1;", [Int32], [value], pure=False)[0]
-
-
 def reduce_lanes(value: Any, combine: Combine, lanes: int) -> Any:
     """Combines each run of `lanes` adjacent lanes and gives all of them the result."""
     for step in range(lanes.bit_length() - 1):
-        value = combine(value, shuffle("bfly", value, 1 << step))
+        value = combine(value, shuffle_xor(value, 1 << step))
     return value
 
 
-def reduce_threads(value: Float32, combine: Combine, shift: Int32, partials: Int32) -> Float32:
+def reduce_threads(value: Float32, combine: Combine, shift: Int32, partials: View) -> Float32:
     """Combines each run of 2**shift threads, in a fixed order, and gives all of them the result.
 
-    Runs wider than a warp meet at `partials`, one shared word a warp, across a block barrier.
+    Runs wider than a warp meet in `partials`, one shared float per warp, across a block barrier.
     """
     total = Var(value)
-    for step in range(5):
-        theirs = shuffle("bfly", total.value, 1 << step)
-        total.value = select(shift > step, combine(total.value, theirs), total.value)
-    with when(shift > 5):
-        warp, lane = thread_index() >> 5, lane_index()
-        store(partials + 4 * warp, [total.value.bitcast(Int32)], lane == 0)
+    for step in range(LOG_WARP):
+        theirs = shuffle_xor(total.value, 1 << step)
+        total.value = choose(shift > step, combine(total.value, theirs), total.value)
+    with when(shift > LOG_WARP):
+        warp, lane = thread_index() >> LOG_WARP, lane_index()
+        partials.set(warp, total.value, lane == 0)
         sync_block()
-        in_run = (Int32(1) << (shift - 5)) - 1
-        (partial,) = load(partials + 4 * ((warp & ~in_run) | (lane & in_run)), 4)
-        total.value = partial.bitcast(Float32)
-        for step in loop(0, shift - 5):
-            total.value = combine(total.value, shuffle("bfly", total.value, Int32(1) << step))
+        in_run = (Int32(1) << (shift - LOG_WARP)) - 1
+        total.value = partials[(warp & ~in_run) | (lane & in_run)]
+        for step in loop(0, shift - LOG_WARP):
+            total.value = combine(total.value, shuffle_xor(total.value, Int32(1) << step))
     return total.value
 
 
 def running_sum(value: Int32) -> Int32:
     """The sum over this lane and the lanes before it."""
-    for step in range(5):
-        text = f"shfl.sync.up.b32 t|p, $0, {1 << step}, 0, -1; @p add.s32 $0, $0, t;"
-        text = f"{{.reg .b32 t; .reg .pred p; {text}}}"
-        (value,) = asm(text, [Int32], [], initial=[value], pure=False)
+    for step in range(LOG_WARP):
+        value = ptx.add_from_lane_below(value, 1 << step)
     return value
 
 

@@ -1,43 +1,52 @@
-"""Conversions between elements and float32, and the softmax over a row's winners."""
+"""Conversions between elements and float32, and the softmax over a row's winners.
+
+Ranking needs only an element's width. So one kernel serves bfloat16 and float16, and its `softmax`
+argument says which it has: 0 is no softmax, and otherwise it is the dtype's code.
+"""
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, cute
 
+from kernels.device import ptx
 from kernels.device.collective import Combine
-from kernels.device.scalar import asm, instruction
+from kernels.device.flow import when
 from kernels.encoding import Format
+from kernels.spec import FLOATS
 
 
-def to_float(element: Int32, fmt: Format) -> Float32:
-    if fmt.dtype == "float16":
-        text = "{.reg .b16 low, high; mov.b32 {low, high}, $1; cvt.f32.f16 $0, high;}"
-        return asm(text, [Float32], [element])[0]
-    return (element & (-1 << fmt.spare_bits)).bitcast(Float32)
+def codes(fmt: Format) -> dict[str, int]:
+    dtypes = [dtype for dtype, bits in FLOATS.items() if bits == fmt.bits]
+    return {dtype: code for code, dtype in enumerate(dtypes, 1)}
 
 
-def from_floats(values: Sequence[Float32], fmt: Format) -> list[Int32]:
-    """Rounds each value to the nearest element."""
-    if fmt.size == 4:
-        return [value.bitcast(Int32) for value in values]
-    name = "cvt.rn.f16x2.f32" if fmt.dtype == "float16" else "cvt.rn.bf16x2.f32"
-    return [instruction(name, Int32, value, Float32(0)) for value in values]
+def if_softmax(softmax: Int32, fmt: Format) -> Iterator[str]:
+    """Emits the loop's body once for each dtype, under the branch that selects it."""
+    for dtype, code in codes(fmt).items():
+        with when(softmax == code):
+            yield dtype
 
 
-def _larger(a: Float32, b: Float32) -> Float32:
-    return instruction("max.f32", Float32, a, b)
+def to_float(element: Int32, dtype: str) -> Float32:
+    if dtype == "float16":
+        return ptx.high_float16(element)
+    return (element & (-1 << (32 - FLOATS[dtype]))).bitcast(Float32)
+
+
+def from_float(value: Float32, dtype: str) -> Int32:
+    """Rounds to the nearest element."""
+    return value.bitcast(Int32) if dtype == "float32" else ptx.round_to_high_half(value, dtype)
 
 
 def exp(value: Float32) -> Float32:
-    """Within a few units in the last place. Results below 2**-126 become zero."""
-    return instruction("ex2.approx.ftz.f32", Float32, value * math.log2(math.e))
+    return ptx.exp2(value * math.log2(math.e))
 
 
 def reciprocal(value: Float32) -> Float32:
-    return instruction("rcp.approx.ftz.f32", Float32, value)
+    return cute.arch.rcp_approx(value)
 
 
 def softmax(
@@ -47,7 +56,7 @@ def softmax(
 
     A NaN, a +inf or a row of -inf makes the sum NaN, and with it every weight.
     """
-    peak = across_row(reduce(_larger, values), _larger)
+    peak = across_row(reduce(cute.arch.fmax, values), cute.arch.fmax)
     powers = [exp(value - peak) for value in values]
     scale = reciprocal(across_row(reduce(operator.add, powers), operator.add))
     return [power * scale for power in powers]

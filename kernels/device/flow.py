@@ -10,8 +10,8 @@ from typing import Any
 
 import cutlass
 from cutlass import Boolean, Int32, cute
-from cutlass._mlir import ir
-from cutlass._mlir.dialects import scf
+
+from kernels.device.ptx import when as when
 
 
 class Var:
@@ -47,22 +47,11 @@ class Vars:
 
 
 @contextmanager
-def when(condition: Boolean) -> Iterator[None]:
-    """Runs the body in the threads where `condition` holds."""
-    with ir.InsertionPoint(scf.IfOp(Boolean(condition).ir_value()).then_block):
-        yield
-        scf.YieldOp([])
-
-
-@contextmanager
 def repeat(condition: Callable[[], Boolean]) -> Iterator[None]:
     """Runs the body for as long as `condition()` holds."""
-    op = scf.WhileOp([], [])
-    with ir.InsertionPoint(op.before.blocks.append()):
-        scf.ConditionOp(Boolean(condition()).ir_value(), [])
-    with ir.InsertionPoint(op.after.blocks.append()):
+    with cutlass.while_generate([], condition):
         yield
-        scf.YieldOp([])
+        cutlass.yield_out()
 
 
 def loop(start: Int32 | int, stop: Int32 | int, step: Int32 | int = 1) -> Iterator[Int32]:
@@ -73,7 +62,7 @@ def loop(start: Int32 | int, stop: Int32 | int, step: Int32 | int = 1) -> Iterat
         cutlass.yield_out()
 
 
-def select(condition: Boolean, a: Any, b: Any) -> Any:
+def choose(condition: Boolean, a: Any, b: Any) -> Any:
     """`a if condition else b`, in the type of `a`."""
     kind = type(a)
     return kind(cutlass.select_(condition, a, kind(b)))

@@ -5,8 +5,9 @@ from functools import reduce
 
 from cutlass import Int32
 
-from kernels.device.flow import select
-from kernels.device.scalar import blend, instruction, maximum, minimum, permute
+from kernels.device.flow import choose
+from kernels.device.ptx import on_pairs
+from kernels.device.scalar import blend, maximum, minimum, permute
 from kernels.encoding import INT_MAX, Format, ordered
 
 _PAIR_MAGNITUDES = 0x7FFF7FFF
@@ -21,7 +22,7 @@ def _ordered_pair(pair: Int32) -> Int32:
 
 
 def _reduce_pairs(operation: str, pairs: Sequence[Int32]) -> Int32:
-    return reduce(lambda a, b: instruction(f"{operation}.s16x2", Int32, a, b), pairs)
+    return reduce(lambda a, b: on_pairs(operation, a, b), pairs)
 
 
 def element_keys(words: Sequence[Int32], fmt: Format) -> list[Int32]:
@@ -49,4 +50,4 @@ def group_key(words: Sequence[Int32], fmt: Format) -> Int32:
     if fmt.size == 2:
         words = [*words, *(word << 16 for word in words)]
     high, low = maximum(*words), minimum(*words)
-    return select(high >= 0, high, low ^ INT_MAX)
+    return choose(high >= 0, high, low ^ INT_MAX)

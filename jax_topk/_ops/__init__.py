@@ -1,0 +1,1 @@
+"""Primitives, and their rules for derivatives, batching, sharding and lowering."""

@@ -1,0 +1,59 @@
+"""What happens when the kernels cannot serve a call: an error, or a warning at the user's line."""
+
+import inspect
+import warnings
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from jax_topk._runtime.manifest import NoKernel
+
+_SHOWN: dict[str, dict[Any, Any]] = defaultdict(dict)  # Python's record of warnings, by module.
+
+
+class Site(NamedTuple):
+    """Where a call was made. Lowering comes later, when that line has left the stack."""
+
+    module: str
+    file: str
+    line: int
+    subject: str  # Such as "float64[8, 256]".
+
+    def __repr__(self) -> str:
+        return f"{self.module}:{self.line}"
+
+
+class Dispatch(NamedTuple):
+    implementation: str | None
+    site: Site | None = None  # With none, falling back is silent.
+
+    @classmethod
+    def here(cls, implementation: str | None, x: Array) -> "Dispatch":
+        """For a call on `x` from the nearest frame outside this package and JAX."""
+        frame: Any = inspect.currentframe()
+        while frame.f_back and _module(frame).partition(".")[0] in ("jax", "jax_topk"):
+            frame = frame.f_back
+        subject = f"{x.dtype.name}{list(x.shape)}"
+        site = Site(_module(frame), frame.f_code.co_filename, frame.f_lineno, subject)
+        return cls(implementation, site)
+
+    def quiet(self) -> "Dispatch":
+        """For the later steps of a call whose first step would have warned already."""
+        return self._replace(site=None)
+
+    def fall_back(self, reason: NoKernel) -> None:
+        if self.implementation == "cuda":
+            message = f"implementation='cuda' has no kernel for this call: {reason}."
+            raise ValueError(message) from reason
+        if self.site:
+            module, file, line, subject = self.site
+            message = (
+                f"jax_topk uses plain JAX for {subject}, which is slower, because {reason}. "
+                "implementation='xla' silences this warning."
+            )
+            warnings.warn_explicit(message, UserWarning, file, line, module, _SHOWN[module])
+
+
+def _module(frame: Any) -> str:
+    return str(frame.f_globals.get("__name__"))

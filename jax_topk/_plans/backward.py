@@ -1,0 +1,49 @@
+"""Plans for kernels/backward: one launch that cuts the gradient into patches."""
+
+from dataclasses import dataclass
+
+from jax_topk._plans.problem import Problem, ceil_div, power_of_two
+from jax_topk._plans.target import Target
+from jax_topk._runtime.program import ROWS, Arguments, Buffer, Launch, Plan
+
+_PERIOD_WRITTEN_BYTES = 16 << 20  # Between bursts of prefetches: more evicts them unused.
+_PERIOD_READ_BYTES = 4 << 20  # In one burst: more makes it late for its first readers.
+
+
+@dataclass(frozen=True)
+class Settings:
+    threads: int
+    items: int
+    patch_bytes: int  # A larger patch reads a long row's winners fewer times, in fewer blocks.
+
+
+def plan(problem: Problem, target: Target, rows: int) -> Plan:
+    settings = Settings(**target.settings("backward", rows, problem.row_bytes, problem.k))
+    return with_settings(problem, target, rows, settings)
+
+
+def with_settings(problem: Problem, target: Target, rows: int, settings: Settings) -> Plan:
+    threads, items, patch_bytes = settings.threads, settings.items, settings.patch_bytes
+    kernel = target.manifest.only("backward", problem.bits, threads=threads, items=items)
+    row_threads = power_of_two(ceil_div(problem.k, items))
+    band_rows = max(min(patch_bytes // problem.row_bytes, threads // row_threads), 1)
+    blocks, step = ceil_div(problem.row_bytes, patch_bytes), kernel["span_step"]
+    span = problem.n if blocks == 1 else ceil_div(problem.n, blocks * step) * step
+    blocks = ceil_div(problem.n, span)
+    period_rows = min(
+        _PERIOD_WRITTEN_BYTES // problem.row_bytes,
+        _PERIOD_READ_BYTES // (problem.k * (4 + 2 * problem.element_bytes)),
+    )
+    period = power_of_two(max(period_rows // band_rows, kernel["burst"]) + 1) // 2
+    arguments: Arguments = {
+        **{name: Buffer(name) for name in ("cotangent", "indices", "gradient")},
+        **problem.arguments(kernel),
+        "weights": Buffer("weights" if problem.softmax else "cotangent"),
+        "rows": ROWS,
+        "row_shift": row_threads.bit_length() - 1,
+        "rows_per_block": band_rows,
+        "blocks_per_row": blocks,
+        "span": span,
+        "period": period if rows > period * band_rows else 0,
+    }
+    return Plan([Launch(kernel, arguments, band_rows, blocks)])

@@ -1,0 +1,1 @@
+"""The contract without the kernels: in plain JAX, and as a NumPy oracle."""

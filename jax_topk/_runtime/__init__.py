@@ -1,0 +1,1 @@
+"""From a plan to running kernels: the manifest, the stored program and the bridge."""

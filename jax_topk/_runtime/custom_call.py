@@ -1,0 +1,119 @@
+"""Plans an operation for every GPU and row count that it may meet, and emits the custom call."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from jax_topk._plans.target import Target, by_row_count
+from jax_topk._runtime import bridge, gpus, manifest, program
+from jax_topk._runtime.program import SCRATCH, Layout, Plan, Plans
+
+_MOST_ROWS = 2**32  # No plan changes beyond it.
+
+
+class Column(NamedTuple):
+    """A result: this many entries for each row."""
+
+    name: str
+    width: int
+    dtype: Any = None  # By default, the first operand's.
+
+    def beside(self, first: Any) -> Any:
+        """The result's type, given the first operand's."""
+        aval = first.update(shape=(*first.shape[:-1], self.width))
+        return aval.update(dtype=jnp.dtype(self.dtype), weak_type=False) if self.dtype else aval
+
+
+def launch(
+    ctx: mlir.LoweringRuleContext,
+    shared: Sequence[str],
+    planner: Callable[[Target, int], Plan],
+    results: Sequence[Column],
+    **operands: Array | None,
+) -> Sequence[Array]:
+    """While lowering: runs `planner(target, rows)` on the operands, or raises `NoKernel`."""
+    arrays = {name: array for name, array in operands.items() if array is not None}
+    first = jax.typeof(next(iter(arrays.values())))
+    variants = _variants(ctx, planner, first)
+    bridge.check_loaded()
+    scratch = max(plan.scratch_bytes for plans in variants.values() for plan in plans.values())
+    columns = [*results, Column(SCRATCH.name, scratch, jnp.uint8)] if scratch else results
+    types = {**arrays, **{column.name: column.beside(first) for column in columns}}
+    buffers = {
+        name: Layout(array.shape[-1] * array.dtype.itemsize, name in shared)
+        for name, array in types.items()
+    }
+    # XLA's partitioner replicates an operand only if it has fewer axes than the batch has.
+    units = tuple(range(3 - first.ndim)) if arrays.keys() & shared else ()
+    inputs = [it if name in shared else lax.expand_dims(it, units) for name, it in arrays.items()]
+    # Without the barriers, XLA passes views into larger arrays, which can be misaligned or overlap.
+    inputs = [lax.optimization_barrier(array) for array in inputs]
+    outputs = _call_p.bind(
+        *inputs, columns=tuple(columns), program=program.encode(buffers, variants)
+    )
+    return [lax.squeeze(lax.optimization_barrier(it), units) for it in outputs[: len(results)]]
+
+
+def _variants(ctx: Any, planner: Callable[[Target, int], Plan], first: Any) -> dict[str, Plans]:
+    """An export may be loaded on any GPU, and its rows may be sharded later."""
+    built, context = manifest.installed(), ctx.module_context
+    if context.lowering_parameters.for_export:
+        archs, devices = list(built.architectures), _MOST_ROWS
+    else:
+        archs = gpus.architectures(built, gpus.candidates(first.sharding.mesh))
+        devices = _partitioned_over(context.axis_context)
+    rows = math.prod(first.shape[:-1])
+    most = _MOST_ROWS if jax.export.is_symbolic_dim(rows) else rows
+    least = max(most // devices, 1)
+    return {arch: by_row_count(planner, Target(built, arch), least, most) for arch in archs}
+
+
+def _partitioned_over(context: Any) -> int:
+    """How many devices XLA may yet spread the rows over."""
+    if isinstance(context, mlir.SPMDAxisContext):
+        sizes = context.mesh.shape.items()
+        return math.prod(size for name, size in sizes if name not in context.manual_axes)
+    return getattr(context, "num_devices", 1)
+
+
+def _partitioning(operands: Sequence[Any], results: Sequence[Any]) -> Mapping[str, ir.Attribute]:
+    """Tells XLA that the leading axes split freely and that each last axis must stay whole."""
+    batch, avals = operands[0].shape[:-1], (*operands, *results)
+    count = ir.StringAttr.get(str(len(batch)))
+    attributes = {"mhlo.frontend_attributes": ir.DictAttr.get({"num_batch_dims": count})}
+    if any(jax.export.is_symbolic_dim(size) for size in batch):
+        return attributes  # A sharding rule must state its sizes.
+    sizes = [*batch, *(aval.shape[-1] for aval in avals)]
+    names = [chr(ord("i") + i) if i < 18 else f"z_{i - 17}" for i in range(len(sizes))]
+    own = names[len(batch) :]
+    arrays = [
+        f"[{', '.join([*names[: aval.ndim - 1], name])}]"
+        for aval, name in zip(avals, own, strict=True)
+    ]
+    mapping = f"({', '.join(arrays[: len(operands)])})->({', '.join(arrays[len(operands) :])})"
+    factors = ", ".join(f"{name}={size}" for name, size in zip(names, sizes, strict=True))
+    rule = f"{mapping} {{{factors}}} need_replication={{{', '.join(own)}}}, custom"
+    return {**attributes, "sdy.sharding_rule": ir.Attribute.parse(f"#sdy.op_sharding_rule<{rule}>")}
+
+
+def _result_types(first: Any, *_: Any, columns: Sequence[Column], program: bytes) -> list[Any]:
+    return [column.beside(first) for column in columns]
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, columns: Any, program: bytes) -> Any:
+    attributes = _partitioning(ctx.avals_in, ctx.avals_out)
+    rule = jax.ffi.ffi_lowering(bridge.TARGET, extra_attributes=attributes)
+    return rule(ctx, *operands, program=program)
+
+
+_call_p = Primitive("jax_topk_launch")
+_call_p.multiple_results = True
+_call_p.def_abstract_eval(_result_types)
+mlir.register_lowering(_call_p, _lower)

@@ -1,0 +1,51 @@
+"""Which GPUs a program may run on, and which of the built architectures they need."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jax_topk._runtime.manifest import Manifest, NoKernel
+
+# A cubin runs on the later GPUs of its major version, but NVIDIA's programming guide excepts
+# Tegra chips ("Binary Compatibility").
+_TEGRA = ("8.7", "8.8", "10.1")
+
+
+def visible() -> list[Any]:
+    try:
+        return list(jax.local_devices(backend="cuda"))
+    except RuntimeError:
+        return []
+
+
+def candidates(mesh: Any) -> list[Any]:
+    """The visible GPUs, or those that a mesh or `jax.default_device` singles out.
+
+    JAX tells lowering nothing more about the device.
+    """
+    gpus, default = visible(), jax.config.jax_default_device
+    if mesh.abstract_device:
+        return [gpu for gpu in gpus if gpu.device_kind == mesh.abstract_device.device_kind] or gpus
+    return [default] if default in gpus else gpus
+
+
+def _architecture(gpu: Any) -> str | None:
+    capability = str(gpu.compute_capability)
+    return None if capability in _TEGRA else f"sm_{capability.partition('.')[0]}0"
+
+
+def architectures(manifest: Manifest, gpus: Sequence[Any]) -> list[str]:
+    """The built architectures that serve any of these GPUs; with no GPU to ask, all of them."""
+    needed = {_architecture(gpu) for gpu in gpus}
+    served = [arch for arch in manifest.architectures if arch in needed or not gpus]
+    if served:
+        return served
+    gpu, arch = gpus[0], _architecture(gpus[0])
+    subject = f"{gpu.device_kind} is sm_{str(gpu.compute_capability).replace('.', '')}"
+    if arch is None:
+        raise NoKernel(f"{subject}, a Tegra chip, which cannot load the cubins of other GPUs")
+    raise NoKernel(
+        f"{subject}, but the cubins are for {', '.join(manifest.architectures)}. If the GPU is "
+        f"sm_8x, sm_90, sm_10x or sm_12x, reinstall jax_topk with JAX_TOPK_ARCHS={arch}"
+    )

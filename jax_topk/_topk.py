@@ -1,0 +1,83 @@
+"""`jax_topk.topk`."""
+
+from collections.abc import Hashable
+from functools import partial
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_topk import _checks
+from jax_topk._ops import sharding
+from jax_topk._ops.fallback import Dispatch
+from jax_topk._ops.selection import Options
+
+
+def topk(
+    x: ArrayLike,
+    k: int,
+    softmax: bool = False,
+    *,
+    axis: int = -1,
+    mode: Literal["largest", "smallest"] = "largest",
+    sorted: bool = True,
+    select_by: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+    forward_mode: bool = False,
+    implementation: Literal["cuda", "xla"] | None = None,
+) -> tuple[Array, Array]:
+    """Returns the k largest elements along an axis, and their int32 indices.
+
+    Elements rank in IEEE total order (+NaN > +inf > +0 > -0 > -inf > -NaN), and ties go to the
+    lowest index. Values are the input's own bits. The gradient is zero off the winners.
+
+    Args:
+      x: An array of any real dtype, with at least one axis.
+      k: How many to select: a static integer from 0 to the axis's length.
+      softmax: Return the softmax over the k winners instead of their values. It is computed in
+        float32 (float64 for float64) and rounded once to `x.dtype`.
+      axis: The axis to select along.
+      mode: `"smallest"` selects the smallest, in ascending order.
+      sorted: If false, the winners may come in any order, but the same on every run.
+      select_by: Rank by this array, of the shape of `x`, and take the values from `x`. It gets
+        no gradient.
+      axis_name: In `shard_map` or `vmap`, the named axis that `axis` is split over. Indices are
+        then global, and every shard gets the same result.
+      forward_mode: Allow `jvp`, `jacfwd` and `linearize`, which a `jax.custom_vjp` forbids.
+        Reverse mode uses the backward kernel either way.
+      implementation: `None` uses the kernels on NVIDIA GPUs, with a warning where there is none,
+        and plain JAX elsewhere. `"cuda"` uses the kernels or raises. `"xla"` uses plain JAX.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_topk
+      >>> values, indices = jax_topk.topk(jnp.array([1.0, 3.0, 2.0, 3.0]), 3)
+      >>> values.tolist(), indices.tolist()
+      ([3.0, 3.0, 2.0], [1, 3, 2])
+    """
+    x = _checks.real_array("x", x)
+    axis = _checks.axis_of(x, axis)
+    k = _checks.count(k, x.shape[axis] * _checks.shards(axis_name))
+    _checks.one_of("mode", mode, ("largest", "smallest"))
+    _checks.one_of("implementation", implementation, (None, "cuda", "xla"))
+    _checks.flag("sorted", sorted)  # Sorted is one of the orders that False allows.
+    if _checks.flag("softmax", softmax) and not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"softmax=True needs a floating-point x, but x is {x.dtype}")
+    if select_by is not None:
+        select_by = _checks.real_array("select_by", select_by)
+        if select_by.shape != x.shape:
+            raise ValueError(f"select_by must have x's shape, {x.shape}, but has {select_by.shape}")
+    forward_mode = _checks.flag("forward_mode", forward_mode)
+    dispatch = Dispatch.here(implementation, x)
+    options = Options(k, bool(softmax), mode == "smallest", forward_mode, dispatch)
+    return _along_axis(options, axis, axis_name, x, select_by)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _along_axis(
+    options: Options, axis: int, axis_name: Hashable | None, x: Array, select_by: Array | None
+) -> tuple[Array, Array]:
+    x, select_by = jax.tree.map(lambda array: jnp.moveaxis(array, axis, -1), (x, select_by))
+    values, indices = sharding.topk(options, axis_name, x, select_by)
+    return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis)

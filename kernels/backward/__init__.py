@@ -1,0 +1,14 @@
+"""The dense gradient of any top-k."""
+
+from dataclasses import dataclass
+
+from kernels.spec import Spec
+
+
+@dataclass(frozen=True)
+class BackwardSpec(Spec):
+    """Serves any row, and any k up to `threads * items`."""
+
+    kind, source = "backward", "kernels.backward.kernel:Backward"
+    threads: int
+    items: int  # Winners per thread.

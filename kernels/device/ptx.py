@@ -1,0 +1,176 @@
+"""All that needs inline PTX or the DSL's private modules. Everything else uses its public API.
+
+The DSL has no predicated memory access, no `if` that can be a `with` block, and no way to keep the
+compiler from rewriting an instruction.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from cutlass import Boolean, Float32, Int32, Int64
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import llvm, scf
+
+from kernels.encoding import CHUNK_BYTES
+
+Address: TypeAlias = Int32 | Int64  # In shared memory, or in global memory.
+_CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
+
+
+@contextmanager
+def when(condition: Boolean) -> Iterator[None]:
+    """Runs the body in the threads where `condition` holds."""
+    with ir.InsertionPoint(scf.IfOp(Boolean(condition).ir_value()).then_block):
+        yield
+        scf.YieldOp([])
+
+
+def _asm(
+    text: str,
+    results: Sequence[type],
+    operands: Sequence[Any],
+    *,
+    initial: Sequence[Any] = (),
+    pure: bool = True,
+) -> list[Any]:
+    """`$0` onward are the results, then the operands. The results start as `initial`."""
+    constraints = [f"={_CONSTRAINTS[kind]}" for kind in results]
+    constraints += [_CONSTRAINTS[type(operand)] for operand in operands]
+    constraints += [str(i) for i in range(len(initial))]
+    types = [kind.mlir_type for kind in results]  # type: ignore[attr-defined]
+    packed = llvm.StructType.get_literal(types) if len(types) > 1 else next(iter(types), None)
+    values = [value.ir_value() for value in (*operands, *initial)]
+    result = llvm.inline_asm(packed, values, text, ",".join(constraints), has_side_effects=not pure)
+    if len(results) > 1:
+        return [kind(llvm.extractvalue(types[i], result, [i])) for i, kind in enumerate(results)]
+    return [kind(result) for kind in results]
+
+
+def _instruction(name: str, result: type, *operands: Any) -> Any:
+    values = [Int32(value) if isinstance(value, int) else value for value in operands]
+    registers = ", ".join(f"${i}" for i in range(len(values) + 1))
+    return _asm(f"{name} {registers};", [result], values)[0]
+
+
+def _access(
+    text: str, operands: Sequence[Any], where: Boolean | None, defaults: Sequence[Int32] = ()
+) -> list[Int32]:
+    """A memory instruction. Its results keep their `defaults` where it is skipped."""
+    results = [Int32] * len(defaults)
+    if where is None:
+        return _asm(text, results, operands, pure=False)
+    guarded = f"@${len(results) + len(operands)} {text}"
+    return _asm(guarded, results, [*operands, where], initial=defaults, pure=False)
+
+
+# Memory.
+
+
+def _form(address: Address, size: int) -> tuple[str, str, int, str]:
+    """The address space, the type suffix, the register count and the registers of one access."""
+    space, count = "shared" if isinstance(address, Int32) else "global", max(size // 4, 1)
+    suffix = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}[size]
+    names = ", ".join(f"${i}" for i in range(count))
+    return space, suffix, count, f"{{{names}}}" if count > 1 else names
+
+
+def load(address: Address, size: int, where: Boolean | None, default: Int32 | int) -> list[Int32]:
+    """Reads up to 16 aligned bytes as words. Global memory must not change during the kernel."""
+    space, suffix, count, registers = _form(address, size)
+    text = f"ld.{space}{'.nc' if space == 'global' else ''}.{suffix} {registers}, [${count}];"
+    return _access(text, [address], where, [Int32(default)] * count)
+
+
+def store(address: Address, size: int, words: Sequence[Int32], where: Boolean | None) -> None:
+    """Writes up to 16 aligned bytes: whole words, or the low bytes of one."""
+    space, suffix, count, registers = _form(address, size)
+    _access(f"st.{space}.{suffix} [${count}], {registers};", [*words, address], where)
+
+
+def start_copy(destination: Int32, source: Int64, size: int, where: Boolean | None) -> None:
+    """Copies from global to shared memory, past the registers. A whole chunk skips L1 too."""
+    text = f"cp.async.{'cg' if size == CHUNK_BYTES else 'ca'}.shared.global [$0], [$1], {size};"
+    _access(text, [destination, source], where)
+
+
+def wait_for_copies() -> None:
+    _access("cp.async.wait_all;", [], None)
+
+
+def prefetch(address: Int64) -> None:
+    """Brings a line into L2."""
+    _access("prefetch.global.L2 [$0];", [address], None)
+
+
+def increment(address: Int32) -> None:
+    """Adds one to a shared word. The hardware merges lanes that name the same word."""
+    _access("red.shared.add.u32 [$0], 1;", [address], None)
+
+
+def fetch_add(address: Int32, value: Int32, where: Boolean | None) -> Int32:
+    """Adds to a shared word and returns what it held."""
+    return _access("atom.shared.add.s32 $0, [$1], $2;", [address, value], where, [Int32(0)])[0]
+
+
+# Integers.
+
+
+def add_where(condition: Boolean, value: Int32, amount: int) -> Int32:
+    """One predicated add, where the compiler would select and then add."""
+    return _asm(f"@$1 add.s32 $0, $0, {amount};", [Int32], [condition], initial=[value])[0]
+
+
+def add_from_lane_below(value: Int32, distance: int) -> Int32:
+    """Adds the value of the lane `distance` before this one, if there is such a lane."""
+    text = f"shfl.sync.up.b32 t|p, $0, {distance}, 0, -1; @p add.s32 $0, $0, t;"
+    return _asm(f"{{.reg .b32 t; .reg .pred p; {text}}}", [Int32], [], initial=[value], pure=False)[
+        0
+    ]
+
+
+def join(high: Int32, low: Int32 | int) -> Int64:
+    return _asm("mov.b64 $0, {$2, $1};", [Int64], [high, Int32(low)])[0]
+
+
+def split(value: Int64) -> list[Int32]:
+    """The low word, then the high word."""
+    return _asm("mov.b64 {$0, $1}, $2;", [Int32, Int32], [value])
+
+
+def on_pairs(operation: str, a: Int32, b: Int32) -> Int32:
+    """The `min` or `max` of each signed 16-bit half."""
+    return _instruction(f"{operation}.s16x2", Int32, a, b)
+
+
+def opaque_one() -> Int32:
+    """A 1 that the compiler cannot see through."""
+    return _asm("mov.u32 $0, %lanemask_eq; popc.b32 $0, $0;", [Int32], [])[0]
+
+
+def multiply_add(a: Int32, b: Int32 | int, c: Int32) -> Int32:
+    return _instruction("mad.lo.s32", Int32, a, b, c)
+
+
+def keep_by_multiplying(mine: Int32, theirs: Int32, smaller: Boolean, one: Int32) -> Int32:
+    """The larger, or if `smaller` the smaller. The move is a product with `one`."""
+    text = "{.reg .pred p; setp.gt.xor.s32 p, $1, $0, $2; @p mul.lo.s32 $0, $1, $3;}"
+    return _asm(text, [Int32], [theirs, smaller, one], initial=[mine])[0]
+
+
+# Floats.
+
+
+def high_float16(word: Int32) -> Float32:
+    text = "{.reg .b16 low, high; mov.b32 {low, high}, $1; cvt.f32.f16 $0, high;}"
+    return _asm(text, [Float32], [word])[0]
+
+
+def round_to_high_half(value: Float32, dtype: str) -> Int32:
+    name = {"float16": "f16x2", "bfloat16": "bf16x2"}[dtype]
+    return _instruction(f"cvt.rn.{name}.f32", Int32, value, Float32(0))
+
+
+def exp2(value: Float32) -> Float32:
+    """Within a few units in the last place. Results below 2**-126 become zero."""
+    return _instruction("ex2.approx.ftz.f32", Float32, value)

@@ -1,0 +1,122 @@
+"""Typed views of shared and global memory.
+
+A view is an address and a kind of item. `view[i]` reads item i, `view[i] = value` writes it, and
+`view.at(i)` is the view that starts there. `get` and `set` do the same under a condition.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cutlass import Boolean, Float32, Int32, Int64
+
+from kernels.device import ptx
+from kernels.device.scalar import permute, shift_right
+from kernels.encoding import CHUNK_BYTES, LOWEST_BITS, Format
+
+LINE_BYTES = 128  # A cache line, and one pass over the banks of shared memory.
+
+
+class Item(NamedTuple):
+    """A size in bytes, and the way between the words in memory and a value."""
+
+    size: int
+    from_words: Callable[[list[Int32]], Any] = lambda words: words[0]
+    to_words: Callable[[Any], Sequence[Int32]] = lambda value: [value]
+
+
+BYTE, HALF_WORD, WORD = Item(1), Item(2), Item(4)
+FLOAT = Item(4, lambda words: words[0].bitcast(Float32), lambda value: [value.bitcast(Int32)])
+WIDE = Item(8, lambda words: ptx.join(words[1], words[0]), ptx.split)
+
+
+def words(count: int) -> Item:
+    """Adjacent words, as a list."""
+    return Item(4 * count, list, list)
+
+
+CHUNK = words(CHUNK_BYTES // 4)
+
+
+def raw(size: int) -> Item:
+    """One element as it lies in memory, in the low bits of a word."""
+    return WORD if size == 4 else HALF_WORD
+
+
+def element(fmt: Format) -> Item:
+    """One element as `kernels.encoding` holds it: a 16-bit one in the high half of a word."""
+    if fmt.size == 4:
+        return WORD
+    return Item(2, lambda words: words[0] << 16, lambda value: [shift_right(value, 16)])
+
+
+def packed(item: Item, count: int) -> Item:
+    """For writing a list of `count` adjacent words or elements with the widest stores."""
+
+    def to_words(values: Sequence[Int32]) -> Sequence[Int32]:
+        if item.size == 4 or count == 1:
+            return [word for value in values for word in item.to_words(value)]
+        return [permute(a, b, 0x7632) for a, b in zip(values[::2], values[1::2], strict=True)]
+
+    return Item(item.size * count, list, to_words)
+
+
+@dataclass(frozen=True)
+class View:
+    address: Any  # An Int32 in shared memory, or an Int64 in global memory.
+    item: Item
+
+    def at(self, index: Any) -> "View":
+        if isinstance(self.address, Int64) and isinstance(index, Int32):
+            index = Int64(index)
+        return View(self.address + index * self.item.size, self.item)
+
+    def row(self, index: Int32 | Int64, pitch: Int32 | Int64) -> "View":
+        """The start of a row of a global array."""
+        return self.at(Int64(index) * Int64(pitch))
+
+    def of(self, item: Item) -> "View":
+        """The same memory, as another kind of item."""
+        return View(self.address, item)
+
+    def get(
+        self, index: Any = 0, where: Boolean | None = None, default: Int32 | int = LOWEST_BITS
+    ) -> Any:
+        """Each word is `default` where the condition fails."""
+        address, size = self.at(index).address, min(self.item.size, CHUNK_BYTES)
+        starts = range(0, self.item.size, CHUNK_BYTES)
+        loaded = [word for i in starts for word in ptx.load(address + i, size, where, default)]
+        return self.item.from_words(loaded)
+
+    def set(self, index: Any, value: Any, where: Boolean | None = None) -> None:
+        address, size = self.at(index).address, min(self.item.size, CHUNK_BYTES)
+        stored = self.item.to_words(value)
+        for i in range(0, len(stored), 4):
+            ptx.store(address + 4 * i, size, stored[i : i + 4], where)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.get(index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.set(index, value)
+
+    def start_copy(self, source: "View", where: Boolean | None = None) -> None:
+        """Starts to fill this shared item from a global one. `ptx.wait_for_copies` ends it."""
+        ptx.start_copy(self.address, source.address, self.item.size, where)
+
+    def increment(self, index: Int32) -> None:
+        ptx.increment(self.at(index).address)
+
+    def fetch_add(self, index: Int32 | int, value: Int32, where: Boolean | None = None) -> Int32:
+        return ptx.fetch_add(self.at(index).address, value, where)
+
+    def prefetch(self, index: Int32) -> None:
+        ptx.prefetch(self.at(index).address)
+
+    def misalignment(self) -> Int32:
+        """How many items lie between the 16-byte boundary before the view and its start."""
+        return shift_right(Int32(self.address) & (CHUNK_BYTES - 1), self.item.size.bit_length() - 1)
+
+    def aligned(self) -> "View":
+        """The view from that boundary."""
+        return View(self.address & -CHUNK_BYTES, self.item)

@@ -1,0 +1,223 @@
+"""Top-k of long rows: each row gets one block, which runs a tournament that carries a bound.
+
+    group maxima    |    9    |    5    |    8    |    4    |    k = 2, so the bound rises to 8
+                         |                   |
+    chunk maxima    | 9  | 4  |         | 8  | 6  |              only surviving groups are read
+                      |                   |
+    elements        |3 9|               |7 8|                    sort what reaches the bound
+
+Why it is exact. Rank groups by (maximum, position). If k groups reach a bound, so do k elements,
+and no winner lies in another group. So the block raises a bound until few groups reach it, reads
+only those, and keeps the chunks and then the elements that reach it too. On random data that
+leaves little more than k. Where it leaves more than a list holds, the block raises the bound again
+and rereads, so no input overflows.
+
+The first maxima are the block's own, or come from maxima.py through scratch memory. The scratch
+may hold several levels, coarsest first, and the block descends through them all.
+"""
+
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from kernels.device import floats
+from kernels.device.collective import (
+    WARP,
+    lane_index,
+    reduce_threads,
+    reduce_warp,
+    sync_block,
+    warp_index,
+)
+from kernels.device.flow import Var, choose, loop, when
+from kernels.device.kernel import Kernel, Pointer
+from kernels.device.keys import element_keys
+from kernels.device.layout import Arena
+from kernels.device.ptx import join
+from kernels.device.scalar import (
+    below,
+    block_index,
+    ceil_log2,
+    floor_log2,
+    maximum,
+    minimum,
+    shift_right,
+    thread_index,
+)
+from kernels.device.views import CHUNK, FLOAT, WIDE, WORD, View, element, words
+from kernels.encoding import INT_MAX, INT_MIN, Format, ordered
+from kernels.long import LongSpec, sources
+from kernels.long.candidates import CANDIDATE, Selector, Survivors
+from kernels.long.rows import MOST_GROUP_SHIFT, Row
+from kernels.long.sample_sort import SampleSort
+
+_STREAM_LOADS = 8  # Chunks that a thread has in flight in the first pass: more cost registers.
+_BATCH = WARP * _STREAM_LOADS
+_QUAD = 4  # Keys in one load from shared memory.
+_LEAST_SLACK = 24  # Candidates kept beyond k, to save histogram passes. It covers a row's ends.
+
+
+class Shared(NamedTuple):
+    selector: Selector
+    sort: SampleSort
+    partials: View  # Two words per warp.
+    lists: tuple[View, View]
+    maxima: View
+
+
+class LongRows(Kernel):
+    def __init__(self, spec: LongSpec, fmt: Format) -> None:
+        self.fmt, self.threads, self.resident_blocks = fmt, spec.threads, 1024 // spec.threads
+
+    def facts(self) -> dict[str, Any]:
+        limits = {"least_slack": _LEAST_SLACK, "most_group_shift": MOST_GROUP_SHIFT}
+        return {**super().facts(), **limits, "capacity_step": _QUAD}
+
+    def layout(self, arena: Arena, capacity: Int32, groups: Int32, group_shift: Int32) -> Shared:
+        selector = Selector.take(arena, self.threads)
+        partials, splitters = arena.take(words(2), WARP), SampleSort.take_splitters(arena)
+        lists = arena.take(WIDE, capacity), arena.take(WIDE, capacity)
+        buckets = SampleSort.take_buckets(arena, capacity)
+        arena.reuse(lists[1])  # The first maxima are spent once the first list is full.
+        maxima = arena.take(WORD, groups + (_BATCH >> group_shift))  # See `take_maxima`.
+        sort = SampleSort(self.threads, selector.bins, splitters, *buckets)
+        return Shared(selector, sort, partials, lists, maxima)
+
+    @cute.kernel(preprocess=False)
+    def kernel(
+        self,
+        x: Pointer,  # (rows, n)
+        scratch: Pointer,  # (rows, scratch_pitch)
+        values: Pointer,  # (rows, k)
+        indices: Pointer,  # (rows, k)
+        n: Int64,
+        scratch_pitch: Int64,
+        k: Int32,
+        softmax: Int32,
+        smallest: Int32,
+        depth: Int32,  # Levels of maxima in the scratch.
+        groups: Int32,  # Maxima in the coarsest level: a multiple of a chunk's elements.
+        group_shift: Int32,  # A group is 2**group_shift chunks of the next level.
+        room: Int32,  # A raised bound leaves from k to this many candidates.
+        capacity: Int32,  # Of each list.
+    ) -> None:
+        fmt, item, flip = self.fmt, element(self.fmt), smallest * self.fmt.signs
+        shared = self.layout(Arena.of_block(), capacity, groups, group_shift)
+        row = Row.at(fmt, View(x, item).row(block_index(), n), n, flip)
+        levels = View(scratch, item).row(block_index(), scratch_pitch)
+        coarsest = Row.at(fmt, levels, Int64(groups), flip)
+
+        shared.selector.clear()
+        with when(depth == 0):
+            self.take_maxima(row, groups, group_shift, shared.maxima)
+        with when(depth != 0):
+            self.copy_maxima(coarsest, shared.maxima)
+        sync_block()
+
+        bound, peak = self.extremes(shared, groups, k)
+        survivors = Survivors(shared.selector, shared.lists, capacity, k, room, bound, peak)
+        align = Var(31 - floor_log2(groups))  # Puts positions at the top of a label.
+        first_maxima = sources.shared_keys(shared.maxima, groups, align.value, self.threads)
+        survivors.start(first_maxima, groups)
+
+        fan_shift = group_shift + fmt.chunk_shift
+        for level in self.finer_levels(row, coarsest, depth, fan_shift):
+            align.value = align.value - fan_shift
+            self.descend(survivors, level, align.value, group_shift)
+
+        winners = shared.sort(survivors.list, survivors.other, survivors.count.value, k)
+        winners = winners.of(CANDIDATE)
+        row_indices = View(indices, WORD).row(block_index(), k)
+        for rank in loop(thread_index(), k, self.threads):
+            row_indices[rank] = shift_right(~winners[rank].label, align.value) - row.skew
+        row_values = View(values, item).row(block_index(), k)
+        self.store_values(winners, k, flip, softmax, row_values, shared.partials.of(FLOAT))
+
+    def take_maxima(self, row: Row, groups: Int32, shift: Int32, keys: View) -> None:
+        """The last warp may write up to a batch of keys too many, which saves a check."""
+
+        def emit(group: Int32, key: Int32, leads: Boolean) -> None:
+            keys.set(group, key >> self.fmt.low_bits, leads)
+
+        for start in loop(warp_index() * _BATCH, groups << shift, self.threads * _STREAM_LOADS):
+            row.group_maxima(start, _STREAM_LOADS, shift, emit)
+
+    def copy_maxima(self, level: Row, keys: View) -> None:
+        for chunk in loop(thread_index(), level.end, self.threads):
+            (loaded,) = level.load_chunks([chunk], [Boolean(True)])
+            found = [key >> self.fmt.low_bits for key in element_keys(loaded, self.fmt)]
+            keys.of(words(self.fmt.per_chunk))[chunk] = found
+
+    def extremes(self, shared: Shared, groups: Int32, k: Int32) -> tuple[Int64, Int64]:
+        """A bound that k groups reach, or else the lowest bound; and one that none exceeds.
+
+        An empty group would drag the first bound down, so only the *solid* groups count for it.
+        The first group may be empty. So may the last `per_chunk + 1`: the planner's rounding adds
+        `per_chunk - 1`, and the skew and the tail one each. Both margins grow to whole quads.
+        """
+        first_solid, end_solid = _QUAD, groups - self.fmt.per_chunk - _QUAD
+        solid = maximum(end_solid - first_solid, 0)
+        floor, peak = Var(Int32(INT_MAX)), Var(Int32(INT_MIN))
+        for first in loop(_QUAD * thread_index(), groups, _QUAD * self.threads):
+            quad, is_solid = (
+                shared.maxima.at(first).of(CHUNK).get(),
+                below(first - first_solid, solid),
+            )
+            peak.value = maximum(peak.value, *quad)
+            floor.value = choose(is_solid, minimum(floor.value, *quad), floor.value)
+        extremes = [reduce_warp(floor.value, "min"), reduce_warp(peak.value, "max")]
+        shared.partials.set(warp_index(), extremes, lane_index() == 0)
+        sync_block()
+        floors, peaks = shared.partials[lane_index() & (self.threads // WARP - 1)]
+        low = choose(solid >= k, reduce_warp(floors, "min"), INT_MIN >> self.fmt.low_bits)
+        return join(low, 0), join(reduce_warp(peaks, "max"), -1)
+
+    def finer_levels(
+        self, row: Row, coarsest: Row, depth: Int32, fan_shift: Int32
+    ) -> Iterator[Row]:
+        """A run-time loop over the levels below the coarsest. The last is the row itself.
+
+        scratch:  | level 0 | level 1 .............. |    x:  | level 2 ........................ |
+        label:    | group in level 0 | place in level 1 | place in level 2 | zeros |
+        """
+        start, chunks, last = Var(coarsest.chunks.address), Var(coarsest.end), maximum(depth, 1)
+        for level in loop(1, last + 1):
+            start.value = View(start.value, CHUNK).at(chunks.value).address
+            chunks.value, in_x = chunks.value << fan_shift, level == last
+            skew, first, tail = (choose(in_x, part, 0) for part in (row.skew, row.first, row.tail))
+            address = choose(in_x, row.chunks.address, start.value)
+            end = choose(in_x, row.end, chunks.value)
+            yield Row(self.fmt, View(address, CHUNK), skew, first, end, tail, row.flip)
+
+    def descend(self, survivors: Survivors, row: Row, align: Int32, shift: Int32) -> None:
+        """Replaces surviving groups by their surviving elements; large groups by way of chunks."""
+
+        def listed(shift: Int32) -> sources.Listed:
+            groups, count = survivors.list.of(CANDIDATE), survivors.count.value
+            return sources.Listed(row, align, groups, count, shift, self.threads)
+
+        with when(shift > 1):
+            survivors.advance(listed(shift).chunk_maxima)
+        survivors.advance(listed(choose(shift > 1, Int32(0), shift)).elements)
+
+    def store_values(
+        self, winners: View, k: Int32, flip: Int32, softmax: Int32, output: View, partials: View
+    ) -> None:
+        def value(rank: Int32) -> Int32:
+            return ordered(winners[rank].key << self.fmt.low_bits) ^ flip
+
+        with when(softmax == 0):
+            for rank in loop(thread_index(), k, self.threads):
+                output[rank] = value(rank)
+        for dtype in floats.if_softmax(softmax, self.fmt):
+            peak = floats.to_float(value(choose(flip == 0, Int32(0), k - 1)), dtype)
+            mine = Var(Float32(0))
+            for rank in loop(thread_index(), k, self.threads):
+                mine.value = mine.value + floats.exp(floats.to_float(value(rank), dtype) - peak)
+            shift = ceil_log2(minimum(k, self.threads))
+            scale = floats.reciprocal(reduce_threads(mine.value, operator.add, shift, partials))
+            for rank in loop(thread_index(), k, self.threads):
+                power = floats.exp(floats.to_float(value(rank), dtype) - peak)
+                output[rank] = floats.from_float(power * scale, dtype)

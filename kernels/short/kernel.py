@@ -1,0 +1,184 @@
+"""Top-k of short rows: a few lanes per row, and a tournament of sorting networks.
+
+    the row, in groups of 4    | 3 9 1 4 | 2 0 5 1 | 7 8 2 6 | 4 4 0 3 |      k = 2
+    round 1: group maxima          9         5         8         4
+                                   ^                   ^              the best k groups
+    round 2: their elements    | 3 9 1 4 |         | 7 8 2 6 |
+                                   ^                   ^              the winners
+
+Why it is exact. Rank the groups by (maximum, position). An element outside the best k groups is
+behind one element of each, so only those groups are read again, in smaller groups, down to single
+elements. A 16-bit value and its position fit in one 32-bit key, so the networks see the total
+order and the tie rule as they are.
+
+A float32 gives up its lowest bits to the position. The winners are still right unless a loser
+shares its remaining bits with the k-th. The warp then selects once more, on the bits that it had
+dropped. Last, it reads the true values and swaps any neighbours that are out of order.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from cutlass import Int32, Int64, cute
+
+from kernels.device import floats
+from kernels.device.collective import (
+    WARP,
+    any_lane,
+    lane_index,
+    reduce_lanes,
+    shuffle_from,
+    warp_index,
+)
+from kernels.device.flow import Vars, choose, loop, when
+from kernels.device.kernel import Kernel, Pointer
+from kernels.device.keys import element_keys, group_key
+from kernels.device.layout import Arena
+from kernels.device.scalar import block_index, divide, maximum, minimum
+from kernels.device.views import BYTE, WORD, Item, View, element
+from kernels.encoding import INT_MAX, INT_MIN, Format, ordered, position_of, tag
+from kernels.short import ShortSpec
+from kernels.short.networks import LaneTopK
+from kernels.short.repair import repair_order
+from kernels.short.swizzle import Swizzled
+from kernels.short.tile import Tile
+from kernels.short.warp_ops import WarpOps
+from kernels.short.winners import Output, staging_bytes, store_winners
+
+Ranking = Callable[[Int32], Int32]  # A map of keys that never reverses their order.
+
+
+class WarpSpace(NamedTuple):
+    staging: View  # Winners leave through here. It runs on over the first turn's rows.
+    rows: View
+
+
+class ShortRows(Kernel):
+    def __init__(self, spec: ShortSpec, fmt: Format) -> None:
+        self.spec, self.fmt, self.threads = spec, fmt, WARP * spec.warps
+        self.segment = spec.n // spec.lanes  # Elements per lane.
+        self.slots = spec.k // spec.lanes  # Winners per lane.
+        self.turn_rows = WARP // spec.lanes  # Rows that a warp selects at once.
+        self.tile_rows = self.turn_rows * spec.turns
+        self.position_mask = 0xFFFF if fmt.size == 2 else (1 << (spec.n - 1).bit_length()) - 1
+
+    def facts(self) -> dict[str, Any]:
+        return {**super().facts(), "rows_per_block": self.spec.warps * self.tile_rows}
+
+    def layout(self, arena: Arena) -> Callable[[Int32], WarpSpace]:
+        """Each warp has its own space."""
+        turn_bytes = WARP * self.segment * self.fmt.size
+        head = max(staging_bytes(self.slots) - turn_bytes, 0)
+        spaces = arena.take(Item(head + self.spec.turns * turn_bytes), self.spec.warps)
+        return lambda warp: WarpSpace(spaces.at(warp), spaces.at(warp).of(BYTE).at(head))
+
+    @cute.kernel(preprocess=False)
+    def kernel(
+        self,
+        x: Pointer,  # (rows, n)
+        values: Pointer,  # (rows, k)
+        indices: Pointer,  # (rows, k)
+        rows: Int64,
+        n: Int32,
+        k: Int32,
+        softmax: Int32,
+        smallest: Int32,
+    ) -> None:
+        spec, fmt, flip = self.spec, self.fmt, smallest * self.fmt.signs
+        warp = warp_index() if spec.warps > 1 else Int32(0)
+        first_row = (Int64(block_index()) * spec.warps + Int64(warp)) * self.tile_rows
+        space = self.layout(Arena.of_block())(warp)
+        tile = Tile(fmt, Swizzled(space.rows, self.segment * fmt.size), self.tile_rows, spec.n)
+
+        with when(first_row < rows):
+            tile_rows = Int32(minimum(rows - first_row, self.tile_rows))
+            tile.fill(View(x, element(fmt)).row(first_row, n), tile_rows, n, flip)
+            for row in loop(0, tile_rows, self.turn_rows) if spec.turns > 1 else [Int32(0)]:
+                winners, positions = self.select(tile, row)
+                elements = Vars([winner ^ flip for winner in winners])
+                for dtype in floats.if_softmax(softmax, fmt):
+                    elements.values = self.softmax(elements.values, k, dtype)
+                start = first_row + Int64(row)
+                outputs = [
+                    Output(View(values, element(fmt)).row(start, k), elements.values),
+                    Output(View(indices, WORD).row(start, k), positions),
+                ]
+                real_rows = minimum(tile_rows - row, self.turn_rows)
+                store_winners(outputs, spec.k, real_rows, k, space.staging)
+
+    def select(self, tile: Tile, first_row: Int32) -> tuple[list[Int32], list[Int32]]:
+        """This lane's share of its row's winners, best first: their bits and their positions."""
+        spec, mask = self.spec, self.position_mask
+        row_start = (first_row + divide(lane_index(), spec.lanes)[0]) * spec.n
+        ops = WarpOps(spec.offload)
+        keys = self.tournament(tile, row_start, ops, lambda key: key)
+        positions = Vars([position_of(key, mask) for key in keys])
+        if self.fmt.size == 2:
+            return [ordered(key) for key in keys], positions.values
+
+        if spec.k < spec.n:
+            cut = keys[-1] & ~mask  # The high bits of the k-th.
+            if spec.lanes > 1:
+                cut = shuffle_from(cut, lane_index() | (spec.lanes - 1))
+            with when(any_lane(ops.best_loser >= cut)):
+                again = self.tournament(tile, row_start, ops, self.rank_by_dropped_bits(cut))
+                # Winners above the cut tie in the second ranking, so they keep their first places.
+                positions.values = [
+                    position_of(choose(old > (cut | mask), old, new), mask)
+                    for old, new in zip(keys, again, strict=True)
+                ]
+        elements = [tile.read(row_start + position, 1)[0] for position in positions.values]
+        return repair_order(elements, positions.values, spec.lanes)
+
+    def tournament(self, tile: Tile, row_start: Int32, ops: WarpOps, rank: Ranking) -> list[Int32]:
+        """The row's best keys, in order. Each round reads the groups that won the round before."""
+        top = LaneTopK(ops, self.spec.lanes, self.spec.k)
+        starts, span = [self.lane_in_row() * self.segment], self.segment
+        for group in (*self.spec.groups, 1):
+            keys = []
+            for start in starts:
+                found = self.keys_of_groups(tile.read(row_start + start, span), group)
+                keys += self.tagged([rank(key) for key in found], start, group, ops)
+            best = top(keys, sort=group == 1)
+            starts, span = [position_of(key, self.position_mask) for key in best], group
+        return best
+
+    def keys_of_groups(self, words: list[Int32], group: int) -> list[Int32]:
+        if group == 1:
+            return element_keys(words, self.fmt)
+        step = group * self.fmt.size // 4
+        return [group_key(words[i : i + step], self.fmt) for i in range(0, len(words), step)]
+
+    def tagged(self, keys: list[Int32], start: Int32, group: int, ops: WarpOps) -> list[Int32]:
+        """Puts the positions of adjacent groups into their keys, in as few logic ops as it can."""
+        mask = ops.one * self.position_mask  # Opaque, or the compiler splits one logic op in two.
+        whole_row, first = len(keys) * group == self.spec.n, self.position_mask - start
+        result = []
+        for i, key in enumerate(keys):
+            label = first - i * group if whole_row or i == 0 else ops.add(first, -i * group)
+            shifted_up = self.fmt.size == 2 and group == 1 and i % 2 == 0  # Its low bits are zero.
+            result.append(key + label if shifted_up else tag(key, label, mask))
+        return result
+
+    def rank_by_dropped_bits(self, cut: Int32) -> Ranking:
+        """Moves the dropped bits up, for keys whose high bits are `cut`, and clamps all others.
+
+        With one byte for positions, 0x3F800005 and 0x3F800009 tie at the cut 0x3F800000. Here they
+        become 0x500 and 0x900. Anything above the cut becomes 0x10000, and anything below -0x100.
+        """
+        low = maximum(cut, INT_MIN + 1) - 1
+        high = minimum(cut | self.position_mask, INT_MAX - 1) + 1
+        return lambda key: (minimum(maximum(key, low), high) - cut) * (self.position_mask + 1)
+
+    def softmax(self, elements: list[Int32], k: Int32, dtype: str) -> list[Int32]:
+        logits = Vars([floats.to_float(element, dtype) for element in elements])
+        with when(k < self.spec.k):
+            wanted = k - self.lane_in_row() * self.slots
+            logits.values = [choose(wanted > i, v, -math.inf) for i, v in enumerate(logits.values)]
+        weights = floats.softmax(logits.values, partial(reduce_lanes, lanes=self.spec.lanes))
+        return [floats.from_float(weight, dtype) for weight in weights]
+
+    def lane_in_row(self) -> Int32:
+        return lane_index() & (self.spec.lanes - 1)

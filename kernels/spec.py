@@ -1,0 +1,31 @@
+"""A kernel's compile-time configuration. It is plain data, and needs no DSL."""
+
+from dataclasses import asdict, astuple, dataclass
+from typing import Any, ClassVar
+
+FLOATS = {"float32": 32, "bfloat16": 16, "float16": 16}  # Floats of one width share kernels.
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Each family's `__init__.py` subclasses it once for each kind of kernel that it has."""
+
+    kind: ClassVar[str]  # Names its table in the family's catalog.toml.
+    source: ClassVar[str]  # Its `Kernel`, as "module:class".
+    bits: int
+
+    @property
+    def name(self) -> str:
+        """Names the cubin and, in profiles and errors, the kernel."""
+        fields = (
+            "x".join(map(str, value)) or "0" if isinstance(value, tuple) else str(value)
+            for value in astuple(self)
+        )
+        return f"{self.kind}_b{'_'.join(fields)}"
+
+    def fields(self) -> dict[str, Any]:
+        return {"kind": self.kind, **asdict(self)}
+
+    def flaw(self) -> str | None:
+        """Why this configuration cannot be built, if it cannot."""
+        return None

@@ -1,0 +1,1 @@
+"""Compiles, checks and caches the kernels and the bridge."""

@@ -1,0 +1,23 @@
+"""The kernels that ship. Every folder with a catalog.toml is a family."""
+
+import tomllib
+from importlib import import_module
+from pathlib import Path
+
+from kernels.spec import FLOATS, Spec
+
+
+def declared() -> list[Spec]:
+    """A kind's table is a list of configurations, or has one list for each width."""
+    specs = []
+    for path in sorted(Path(__file__).parents[1].glob("*/catalog.toml")):
+        members = vars(import_module(f"kernels.{path.parent.name}")).values()
+        classes = {it.kind: it for it in members if it in Spec.__subclasses__()}
+        for kind, table in tomllib.loads(path.read_text()).items():
+            for bits in dict.fromkeys(FLOATS.values()):
+                for row in table if isinstance(table, list) else table[f"bits{bits}"]:
+                    fields = {
+                        name: tuple(v) if isinstance(v, list) else v for name, v in row.items()
+                    }
+                    specs.append(classes[kind](bits, **fields))
+    return specs

@@ -1,0 +1,69 @@
+"""Compiles one configuration for one architecture, and checks the result."""
+
+import pkgutil
+import tempfile
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Int32, cute
+
+from kernels.device.kernel import Kernel
+from kernels.encoding import Format
+from kernels.spec import Spec
+from kernels.toolchain.architectures import ARCHITECTURES
+from kernels.toolchain.cubin import resources
+
+
+class KernelRejected(Exception):
+    """The kernel compiled to something that must not ship."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    cubin: bytes
+    ptx: str
+    symbol: str
+    registers: int
+    description: dict[str, Any]  # The manifest's entry, the same for every architecture.
+
+
+def _assemble(kernel: Kernel, arch: str) -> tuple[bytes, str, str]:
+    """The cubin, the PTX and the kernel's symbol."""
+    with tempfile.TemporaryDirectory() as dump, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Skip auto `preferred_smem_carveout`")  # Host code only.
+        options = f"--gpu-arch {arch} --keep-cubin --keep-ptx --dump-dir {dump}"
+        arguments = [kind(1) for kind in kernel.parameters().values()]
+        result = cute.compile(kernel, Int32(1), *arguments, options=options)
+        (symbol,) = result.kernel_info
+        return result.__cubin__, result.__ptx__, symbol
+
+
+def compile_kernel(spec: Spec, arch: str) -> Compiled:
+    limits = ARCHITECTURES[arch]
+    kernel: Kernel = pkgutil.resolve_name(spec.source)(spec, Format(spec.bits, limits.paired))
+    kernel.kernel.set_name_prefix(f"jax_topk_{spec.name}")
+    cubin, ptx, symbol = _assemble(kernel, arch)
+    if resources(cubin).stack_bytes and kernel.resident_blocks != 1:
+        kernel.resident_blocks = 1  # The assembler spilled to fit more blocks on an SM.
+        cubin, ptx, symbol = _assemble(kernel, arch)
+    sizes = {name: kind.width // 8 for name, kind in kernel.parameters().items()}
+    description = {**spec.fields(), **kernel.facts(), "parameters": list(sizes.items())}
+    check(cubin, sizes, description["shared_bytes"], limits.shared_bytes)
+    return Compiled(cubin, ptx, symbol, resources(cubin).registers, description)
+
+
+def check(cubin: bytes, parameter_sizes: dict[str, int], shared_bytes: Any, limit: int) -> None:
+    """Where `shared_bytes` is a formula, the planner keeps it within the limit."""
+    used = resources(cubin)
+    if used.stack_bytes:
+        raise KernelRejected(f"it spills {used.stack_bytes} bytes of registers to the stack")
+    if used.parameter_sizes != list(parameter_sizes.values()):
+        raise KernelRejected(
+            f"it takes parameters of {used.parameter_sizes} bytes, but the manifest would "
+            f"say {parameter_sizes}. The DSL drops a parameter that the kernel never reads."
+        )
+    if isinstance(shared_bytes, int) and shared_bytes > limit:
+        raise KernelRejected(
+            f"it needs {shared_bytes} bytes of shared memory; the limit is {limit}"
+        )

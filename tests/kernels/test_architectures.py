@@ -1,0 +1,64 @@
+"""Each architecture's plans and source, on the emulator and assembled for the GPU at hand."""
+
+import re
+from functools import partial
+
+import jax
+import pytest
+
+import jax_topk
+from jax_topk._reference import oracle
+from jax_topk._runtime import custom_call, manifest, program
+from kernels.toolchain.architectures import ARCHITECTURES
+from kernels.toolchain.cache import CACHE
+from tests.support import coverage, emulator, inputs
+
+SHAPES = [
+    (301, 256, 8),
+    (67, 1000, 30),
+    (33, 4096, 128),
+    (1, 140001, 50),
+    (50, 40001, 300),
+    (120, 9000, 9),
+    (150, 9000, 1025),
+    (3, 70001, 4096),
+]
+
+
+def _retarget(monkeypatch, arch):
+    """Makes programs carry PTX, which the driver assembles, from the same source as `arch`'s."""
+    native = f"sm_{jax.devices()[0].compute_capability.partition('.')[0]}0"
+    source = native if ARCHITECTURES[native][1:] == ARCHITECTURES[arch][1:] else arch
+    if source not in emulator.ARCHS:
+        pytest.skip(f"needs the PTX of {source}: build with JAX_TOPK_ARCHS=all")
+
+    def assemble(kernel, _):
+        ptx = (CACHE / source / f"{kernel.name}.ptx").read_text()
+        return re.sub(r"\.target \w+", f".target {native}", ptx).encode()
+
+    image = program._image
+    monkeypatch.setattr(manifest.Kernel, "cubin", assemble)
+    monkeypatch.setattr(program, "_image", lambda kernel, _: image(kernel, source))
+    monkeypatch.setattr(custom_call, "Target", lambda *_: coverage.target(arch))
+
+
+@pytest.fixture(params=ARCHITECTURES)
+def arch(request, kernels, monkeypatch):
+    if kernels == "gpu":
+        _retarget(monkeypatch, request.param)
+    elif request.param not in emulator.ARCHS:
+        pytest.skip(f"{request.param} is not built")
+    monkeypatch.setenv("FAKE_CAPABILITY", request.param.removeprefix("sm_"))
+    jax.clear_caches()
+    yield request.param
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
+def test_both_ways(arch, dtype):
+    for seed, (rows, n, k) in enumerate(SHAPES):
+        x, cotangent = inputs.rows(rows, n, dtype, seed), inputs.normal((rows, k), dtype)
+        select = partial(jax_topk.topk, k=k, softmax=True, implementation="cuda")
+        weights, pull_back, indices = jax.vjp(select, x, has_aux=True)
+        oracle.check_forward(x, k, (weights, indices), with_softmax=True)
+        oracle.check_backward(*pull_back(cotangent), cotangent, indices, weights)

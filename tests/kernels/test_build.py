@@ -1,0 +1,147 @@
+"""The build: its choices, its checks, and what it trusts from an earlier run."""
+
+import json
+import os
+from importlib.util import find_spec
+
+import pytest
+
+import build_kernels
+import jax_topk
+from jax_topk import _plans
+from jax_topk._plans.target import Target
+from jax_topk._reference import oracle
+from jax_topk._runtime import manifest
+from kernels.long import MaximaSpec
+from kernels.short import ShortSpec
+from kernels.short.configurations import fit
+from kernels.toolchain import architectures, bridge, cache
+from tests.support import inputs
+
+needs_dsl = pytest.mark.skipif(not find_spec("cutlass"), reason="needs the `kernels` extra")
+SMALL = MaximaSpec(32, 64, 1)
+
+
+@pytest.mark.parametrize(
+    ("reported", "expected"),
+    [("8.9\n9.0\n9.0", ["sm_80", "sm_90"]), ("12.0", ["sm_120"]), ("7.5", None), (None, None)],
+)
+def test_the_default_is_the_visible_gpus_or_else_all(reported, expected, tmp_path, monkeypatch):
+    if reported:
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{reported}'\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert architectures.default() == (expected or ["sm_80", "sm_90", "sm_100", "sm_120"])
+
+
+def test_the_environment_chooses_architectures_and_fits(monkeypatch):
+    calls = []
+    monkeypatch.setattr(build_kernels, "build", lambda *arguments: calls.append(arguments[:2]))
+    monkeypatch.setenv("JAX_TOPK_ARCHS", "sm_120, sm_80")
+    monkeypatch.setenv("JAX_TOPK_FITS", "float16:96:3")
+    build_kernels.main(["--fit", "float32:48:2"])
+    assert calls == [(["sm_80", "sm_120"], ["float16:96:3", "float32:48:2"])]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--archs sm_75", "give 'all' or some of sm_80"),
+        ("--fit int8:64:2", "a fit is dtype:N:k"),
+        ("--fit float32:64", "a fit is dtype:N:k"),
+        ("--fit float32:8192:2", "a fit needs"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        build_kernels.main(arguments.split())
+
+
+def test_no_cpp_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(RuntimeError, match=r"no C\+\+ compiler named 'no-such-compiler'"):
+        bridge.compile_source(tmp_path / "a.cc", tmp_path / "a.so")
+
+
+def test_the_bridge_is_rebuilt_for_another_compiler_or_platform(monkeypatch):
+    source = bridge.SOURCES / "bridge.cc"
+    keys = {bridge.cache_key(source, ())}
+    monkeypatch.setenv("CXX", "c++ -DOTHER")
+    keys.add(bridge.cache_key(source, ()))
+    monkeypatch.setattr(bridge.platform, "machine", lambda: "other")
+    assert len(keys | {bridge.cache_key(source, ())}) == 3
+
+
+def test_a_family_depends_on_all_that_it_imports_and_on_no_other_family():
+    files = {str(it.relative_to(cache.ROOT)) for it in cache.sources("kernels.long.maxima")}
+    assert {"kernels/long/rows.py", "kernels/device/ptx.py", "kernels/encoding.py"} <= files
+    assert not any(file.startswith(("kernels/short", "kernels/backward")) for file in files)
+
+
+@pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
+def test_every_fit_has_a_configuration_that_holds_it(dtype):
+    for n in (1, 5, 24, 96, 100, 192, 640, 1000, 1536, 3000, 4096):
+        for k in {min(n, k) for k in (1, 6, 22, 128, 512)}:
+            spec = fit(f"{dtype}:{n}:{k}")
+            assert spec.flaw() is None and spec.n >= n and spec.k >= k
+
+
+@needs_dsl
+@pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
+@pytest.mark.parametrize(
+    ("n", "k"), [(1, 1), (24, 22), (192, 6), (640, 128), (3000, 1), (3000, 512)]
+)
+@pytest.mark.parametrize("kernels", ["emulator"], indirect=True)
+def test_a_fit_is_built_chosen_and_right(kernels, dtype, n, k, tmp_path, monkeypatch):
+    spec, arch = fit(f"{dtype}:{n}:{k}"), f"sm_{os.environ['FAKE_CAPABILITY']}"
+    specs = [spec, ShortSpec(spec.bits, 256, 8, 4)]
+    assert not any(cache.compile_missing((it, arch) for it in specs).values())
+    cache.publish(specs, [arch], tmp_path)
+    monkeypatch.setattr(manifest, "BUILT", tmp_path)
+    plan = _plans.select(_plans.Problem(dtype, n, k), Target(manifest.installed(), arch), 33)
+    assert plan.launches[0].kernel.name == spec.name
+    x = inputs.rows(33, n, dtype)
+    oracle.check_forward(x, k, jax_topk.topk(x, k, implementation="cuda"))
+
+
+@needs_dsl
+def test_only_what_changed_or_was_cut_short_is_redone(tmp_path):
+    jobs = [(MaximaSpec(32, 64, loads), "sm_90") for loads in (1, 2, 3, 4)]
+    assert cache.compile_missing(jobs, tmp_path) == dict.fromkeys(jobs)
+    assert cache.compile_missing(jobs, tmp_path) == {}
+
+    cut, unrecorded, outdated = (tmp_path / "sm_90" / spec.name for spec, _ in jobs[:3])
+    cut.with_suffix(".cubin").write_bytes(cut.with_suffix(".cubin").read_bytes()[:99])
+    unrecorded.with_suffix(".json").write_text('{"finger')
+    record = json.loads(outdated.with_suffix(".json").read_text())
+    outdated.with_suffix(".json").write_text(json.dumps({**record, "fingerprint": "old sources"}))
+    assert cache.compile_missing(jobs, tmp_path) == dict.fromkeys(jobs[:3])
+
+
+@needs_dsl
+def test_an_interrupted_publish_leaves_no_manifest(tmp_path):
+    cache.compile_missing([(SMALL, "sm_90")])
+    cache.publish([SMALL], ["sm_90"], tmp_path)
+    with pytest.raises(RuntimeError, match="run it again"):
+        cache.publish([SMALL, MaximaSpec(32, 32, 7)], ["sm_90"], tmp_path)
+    with pytest.raises(manifest.NoKernel, match="is missing"):
+        manifest.load(tmp_path)
+
+
+@needs_dsl
+def test_a_kernel_that_spills_is_rejected(tmp_path):
+    greedy = (MaximaSpec(32, 1024, 96), "sm_90")
+    assert "spills" in str(cache.compile_missing([greedy], tmp_path)[greedy])
+
+
+@needs_dsl
+def test_parameters_that_differ_from_the_manifest_are_rejected():
+    from kernels.toolchain import compiler
+
+    kernel = manifest.installed().only("maxima", 32)
+    cubin, sizes = kernel.cubin(next(iter(kernel["cubins"]))), dict(kernel["parameters"])
+    compiler.check(cubin, sizes, 0, 1)
+    with pytest.raises(compiler.KernelRejected, match="but the manifest would say"):
+        compiler.check(cubin, {**sizes, "n": 4}, 0, 1)
+    with pytest.raises(compiler.KernelRejected, match="bytes of shared memory"):
+        compiler.check(cubin, sizes, 2, 1)

@@ -1,0 +1,139 @@
+"""Every kernel in the catalog against the oracle, on the emulator and on a GPU."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+import jax_topk
+from jax_topk._ops.fallback import Dispatch
+from jax_topk._ops.primitives import Dense, scatter
+from jax_topk._plans import backward, long
+from jax_topk._reference import oracle
+from tests.support import coverage, inputs
+
+pytestmark = pytest.mark.usefixtures("kernels")
+topk = partial(jax_topk.topk, implementation="cuda")
+
+
+def dense_gradient(n, cotangent, indices, weights=None):
+    return scatter(
+        Dense(n, Dispatch("cuda")), cotangent=cotangent, indices=indices, weights=weights
+    )[0]
+
+
+def problems(kernel, place):
+    """The emulator takes only the smallest of the long ones."""
+    found = coverage.problems(kernel)
+    return found if place == "gpu" else sorted(found, key=lambda it: it.rows * it.n)[:4]
+
+
+def by_kernel(*families):
+    return pytest.mark.parametrize("kernel", coverage.kernels(*families), ids=lambda it: it.name)
+
+
+@by_kernel("short", "long", "maxima")
+def test_forward(kernel, kernels):
+    for seed, problem in enumerate(problems(kernel, kernels)):
+        x = inputs.rows(problem.rows, problem.n, problem.dtype, seed)
+        modes = [(False, "largest"), (True, "largest"), (seed % 2 == 0, "smallest")]
+        run = jax.jit(lambda x, k=problem.k, modes=modes: [topk(x, k, s, mode=m) for s, m in modes])
+        for (softmax, mode), result in zip(modes, run(x), strict=True):
+            oracle.check_forward(x, problem.k, result, softmax, mode == "smallest")
+
+
+@by_kernel("backward")
+def test_backward(kernel, kernels):
+    for problem in problems(kernel, kernels):
+        operands = inputs.backward_operands(problem.rows, problem.n, problem.k, problem.dtype)
+        for used in (operands, operands[:2]):
+            dense = dense_gradient(problem.n, *used)
+            oracle.check_backward(dense, *used)
+
+
+@pytest.mark.parametrize("dtype", inputs.DTYPES)
+@pytest.mark.parametrize(
+    ("rows", "n", "k"),
+    [
+        (16, 50257, 50),
+        (16, 131072, 2048),
+        (16, 70001, 4096),
+        (300, 9001, 200),
+        (1100, 4100, 7),
+        (1, 2**22 + 3, 1000),
+    ],
+)
+def test_no_kind_of_long_row_overflows_and_every_run_gives_the_same_bits(
+    dtype, rows, n, k, kernels
+):
+    """Survivors arrive through atomics, whose order must never show."""
+    for seed in range(0, len(inputs.KINDS), rows):
+        x = inputs.rows(rows, n, dtype, seed)
+        on_gpu = jax.device_put(x)
+        first, *later = (
+            topk(on_gpu, k, softmax=True, sorted=False) for _ in range(3 if kernels == "gpu" else 1)
+        )
+        oracle.check_forward(x, k, first, with_softmax=True)
+        for result in later:
+            assert [np.asarray(a).tobytes() for a in result] == [
+                np.asarray(a).tobytes() for a in first
+            ]
+
+
+@pytest.mark.parametrize("dtype", inputs.DTYPES)
+@pytest.mark.parametrize(("n", "k"), [(8, 2), (255, 9), (4096, 128), (50257, 300), (9000, 4096)])
+def test_softmax_gradient_matches_float64(dtype, n, k):
+    x, cotangent = inputs.normal((19, n), dtype), inputs.normal((19, k), dtype, seed=1)
+    _, pull_back = jax.vjp(lambda x: topk(x, k, softmax=True)[0], x)
+    winners = oracle.indices(x, k)
+    exact = oracle.gradient(
+        cotangent, winners, n, oracle.softmax(np.take_along_axis(x, winners, -1))
+    )
+    error = np.asarray(pull_back(cotangent)[0]).astype(np.float64) - exact
+    assert np.linalg.norm(error) / np.linalg.norm(exact) < 3 * float(jax.numpy.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", inputs.DTYPES)
+@pytest.mark.parametrize(("n", "k"), [(7, 3), (256, 8), (50257, 2000)])
+def test_backward_skips_indices_that_are_out_of_range(dtype, n, k):
+    """A wild index must not land in a neighbouring row of the tile, or outside it."""
+    cotangent, winners, _ = inputs.backward_operands(67, n, k, dtype)
+    wild = np.resize(np.array([-1, n, n + 1, -n, 2**31 - 1, -(2**31), 2**30], np.int32), (67, 2))
+    dense = dense_gradient(n, cotangent, np.hstack([winners[:, :-2], wild]))
+    oracle.check_backward(dense, cotangent[:, :-2], winners[:, :-2])
+
+
+@pytest.mark.parametrize(("n", "k"), [(8, 2), (257, 9), (4096, 128)])
+def test_short_forward_needs_no_scratch(n, k):
+    x = jax.ShapeDtypeStruct((4099, n), "bfloat16")
+    compiled = jax.jit(partial(topk, k=k, softmax=True)).lower(x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes == 0
+
+
+def test_the_backward_prefetches_within_its_inputs(monkeypatch):
+    monkeypatch.setattr(backward, "_PERIOD_WRITTEN_BYTES", 0)
+    assert coverage.Case("float32", 301, 512, 9).plans()[1].launches[0].arguments["period"] == 16
+    operands = inputs.backward_operands(301, 512, 9, "float32")
+    oracle.check_backward(dense_gradient(512, *operands), *operands)
+
+
+@pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
+def test_every_kind_of_row_through_two_levels_of_scratch(dtype, monkeypatch):
+    monkeypatch.setattr(long, "_MOST_GROUPS", 128)
+    case = coverage.Case(dtype, len(inputs.KINDS), 70001, 41)
+    assert len(case.plans()[0].launches) == 3
+    x = inputs.rows(case.rows, case.n, dtype)
+    oracle.check_forward(x, case.k, topk(x, case.k, True), with_softmax=True)
+
+
+@pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
+def test_more_than_48_kb_of_shared_memory_transformer_engine_2821(dtype):
+    """A block gets that much only if the bridge asks for it."""
+    case = coverage.Case(dtype, 3, 32768, 4096)
+    assert all(plan.launches[-1].shared_bytes > 48 * 1024 for plan in case.plans())
+    x = inputs.rows(case.rows, case.n, dtype)
+    values, pull_back, indices = jax.vjp(partial(topk, k=case.k), x, has_aux=True)
+    oracle.check_forward(x, case.k, (values, indices))
+    cotangent = inputs.normal(values.shape, dtype)
+    oracle.check_backward(*pull_back(cotangent), cotangent, indices)

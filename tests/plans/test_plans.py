@@ -1,0 +1,97 @@
+"""The catalog covers every shape, and every plan keeps to its limits."""
+
+import itertools
+import random
+
+import pytest
+
+from jax_topk import _plans
+from jax_topk._plans import Problem
+from jax_topk._plans.target import by_row_count
+from jax_topk._runtime import manifest
+from jax_topk._runtime.program import ANY_ROWS
+from kernels import spec
+from kernels.toolchain import cache, catalog
+from kernels.toolchain.architectures import ARCHITECTURES
+from tests.support import coverage, inputs
+from tests.support.coverage import Case
+
+
+def test_every_declared_kernel_is_built_for_every_architecture():
+    built = {kernel.name: kernel for kernel in manifest.installed().kernels}
+    for declared, arch in itertools.product(catalog.declared(), manifest.installed().architectures):
+        assert built[declared.name].cubin(arch).startswith(b"\x7fELF")
+
+
+def test_every_kernel_is_used():
+    assert all(coverage.problems(kernel) for kernel in manifest.installed().kernels)
+
+
+def test_build_time_and_run_time_agree():
+    assert (cache.MANIFEST_FORMAT, spec.FLOATS) == (manifest.FORMAT, _plans.FLOATS)
+
+
+@pytest.mark.parametrize("dtype", inputs.DTYPES)
+def test_short_rows_take_one_launch_and_no_scratch(dtype):
+    """A kernel that serves a k serves every smaller one."""
+    for n in range(1, 4097):
+        plan = Case(dtype, 1, n, min(n, 128)).plans()[0]
+        (launch,) = plan.launches
+        assert (
+            launch.kernel["n"] >= n and launch.kernel["k"] >= min(n, 128) and not plan.scratch_bytes
+        )
+
+
+def random_problems():
+    rng = random.Random(0)
+    extremes = itertools.product((1, 10**6), (4097, 2**31 - 1, 2**31), (1, 4096))
+    yield from (Case(dtype, *shape) for shape in extremes for dtype in inputs.DTYPES)
+    for _ in range(1000):
+        rows, n, k = (round(2 ** rng.uniform(0, bits)) for bits in (14, 31, 12))
+        yield Case(rng.choice(inputs.DTYPES), rows, n, min(n, k))
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_any_shape_has_plans_within_the_limits(arch):
+    for case in random_problems():
+        forward, backward = case.plans(arch)
+        assert forward.scratch_bytes <= case.n * _plans.FLOATS[case.dtype] / 8 / 10
+        for launch in (*forward.launches, *backward.launches):
+            assert launch.shared_bytes <= ARCHITECTURES[arch].shared_bytes
+            for name, size in launch.kernel["parameters"]:
+                value = launch.arguments[name]
+                assert not isinstance(value, int) or 0 <= value < 2 ** (8 * size - 1)
+
+
+def test_long_plans_cover_the_row_and_fit_their_labels():
+    for problem in random_problems():
+        launch = problem.plans()[0].launches[-1]
+        arguments, per_chunk = launch.arguments, launch.kernel["per_chunk"]
+        if "groups" in arguments:
+            group = per_chunk << arguments["group_shift"]
+            covered = arguments["groups"] * group ** max(arguments["depth"], 1)
+            assert problem.n + (problem.n % per_chunk > 0) * (per_chunk - 1) <= covered < 2**32
+            assert problem.k < arguments["room"] <= arguments["capacity"]
+
+
+def test_few_long_rows_spread_over_the_gpu_and_many_do_not():
+    few, many = (Case("float32", rows, 2**20, 100).plans()[0] for rows in (1, 999))
+    assert few.launches[0].blocks_per_row >= 132 and len(many.launches) == 1
+
+
+@pytest.mark.parametrize("planner", [_plans.select, _plans.scatter])
+@pytest.mark.parametrize(("n", "k"), [(256, 8), (8192, 32), (151936, 50), (2**20, 2048)])
+def test_a_range_of_row_counts_gets_each_counts_own_plan(planner, n, k):
+    def plan(target, rows):
+        return planner(Problem("float32", n, k), target, rows)
+
+    plans = by_row_count(plan, coverage.target(), 1, 2**32)
+    assert list(plans)[-1] == ANY_ROWS
+    for rows in [*range(1, 1200, 7), *(3**i for i in range(20))]:
+        assert plans[min(most for most in plans if most >= rows)] == plan(coverage.target(), rows)
+
+
+def test_each_architecture_plans_from_its_own_limits():
+    case = Case("float32", 120, 2**20, 4096)
+    small, large = (case.plans(arch)[0].launches[-1] for arch in ("sm_80", "sm_90"))
+    assert small.shared_bytes <= 99 * 1024 < large.shared_bytes

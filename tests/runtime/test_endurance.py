@@ -1,0 +1,116 @@
+"""What a long training job asks of the kernels: size, threads, graph replays, steady memory."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jax_topk
+from jax_topk._reference import oracle
+from tests.support import heap, inputs, processes
+
+pytestmark = pytest.mark.gpu
+topk = partial(jax_topk.topk, implementation="cuda")
+GRAPHS = {"xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL", "xla_gpu_graph_min_graph_size": 1}
+
+
+@partial(jax.jit, static_argnames="k")
+def both_ways(x, k):
+    """The cotangent is the values, so the gradient is the input with its losers zeroed."""
+    values, pull_back, indices = jax.vjp(partial(topk, k=k), x, has_aux=True)
+    return values, indices, *pull_back(values)
+
+
+def check(x, k, results):
+    oracle.check_forward(x, k, results[:2])
+    oracle.check_backward(results[2], np.asarray(results[0]), results[1])
+
+
+def select_among_more_than_2_to_the_32():
+    """Each row is zeros and a 1 at column `row % n`, as in flashinfer-ai/flashinfer#2937."""
+    for rows, n in ((2**24 + 3, 256), (32769, 131072), (3, 2**31 - 1), (3, 2**31)):
+        winner = jnp.arange(rows) % n if rows > 3 else jnp.array([n - 1, 2**30, 0])
+
+        @jax.jit
+        def make(winner, shape=(rows, n)):
+            return (
+                lax.broadcasted_iota(jnp.uint32, shape, 1) == winner[:, None].astype("uint32")
+            ).astype("float16")
+
+        x = make(winner)
+        values, indices, gradient = both_ways(x, 1)
+        np.testing.assert_array_equal(indices[:, 0], winner)
+        assert (values == 1).all() and jax.jit(jnp.array_equal)(gradient, x)
+        del x, gradient
+    print("exact")
+
+
+def test_more_than_2_to_the_32_elements():
+    """It takes 26 GB, so its own process gives them back."""
+    allocator = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    assert "exact" in processes.call(select_among_more_than_2_to_the_32, **allocator)
+
+
+def test_eight_threads_at_once():
+    def work(seed):
+        rows, n, k = [(301, 256, 8), (3, 70001, 50), (140, 9001, 600), (33, 1000, 100)][seed % 4]
+        for turn in range(20):
+            x = inputs.normal((rows, n), inputs.DTYPES[seed % 3], 100 * seed + turn)
+            check(x, k, both_ways(x, k))
+        return seed
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(work, range(8))) == list(range(8))
+
+
+@pytest.mark.parametrize(("rows", "n", "k"), [(4, 131072, 2048), (301, 256, 8)])
+def test_a_thousand_graph_replays_on_fresh_data_vllm_41665(rows, n, k, tmp_path):
+    """A graph replays no host code, so any state left from an earlier run would show."""
+    ranks = np.argsort(np.argsort(inputs.normal((rows, n))))
+    base = ranks.astype(np.float32)  # Distinct, so a shift moves the winners.
+    expected = oracle.indices(base, k)
+
+    def step(base, shift):
+        x = jnp.roll(base, shift, axis=-1) + shift
+        values, indices, gradient = both_ways(x, k)
+        return values, indices, jnp.all(gradient == jnp.where(x >= n - k + shift, x, 0))
+
+    options = {**GRAPHS, "xla_dump_to": str(tmp_path)}
+    compiled, on_gpu = jax.jit(step).lower(base, 0).compile(options), jax.device_put(base)
+    (thunks,) = tmp_path.glob("*thunk_sequence_after*")
+    assert "kCommandBuffer" in thunks.read_text()
+    assert not any(
+        "kCustomCall" in line for line in thunks.read_text().splitlines() if line[:1].isdigit()
+    )
+    for shift in range(1000):
+        values, indices, gradient_is_right = map(np.asarray, compiled(on_gpu, shift))
+        np.testing.assert_array_equal(indices, (expected + shift) % n)
+        assert (values == np.arange(n - 1, n - k - 1, -1) + shift).all() and gradient_is_right
+
+
+def print_memory_growth():
+    """The runtime's own heap climbs by up to 1.3 MB and drops back every few seconds, with or
+    without our kernels. So this compares the lowest use in two windows of 20,000 calls.
+    """
+    arrays = [jnp.asarray(inputs.normal(shape)) for shape in ((301, 256), (3, 70001))]
+
+    def usage_after(calls):
+        for i in range(calls):
+            jax.block_until_ready(both_ways(arrays[i % 2], 8))
+        host = heap.bytes_in_use()
+        return jax.devices()[0].memory_stats()["bytes_in_use"], host
+
+    usage_after(2000)
+    first, second = (np.min([usage_after(100) for _ in range(200)], axis=0) for _ in range(2))
+    print(*(second - first))
+
+
+def test_twenty_thousand_calls_do_not_grow_memory():
+    """The host's bound is 5 bytes a call; test_bridge holds the bridge itself to one."""
+    device, host = map(int, processes.call(print_memory_growth, PYTHONMALLOC="malloc").split())
+    print(f"growth in bytes: {device=} {host=}")
+    assert device <= 0 and host < 100_000

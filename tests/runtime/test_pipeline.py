@@ -1,0 +1,105 @@
+"""Whole programs through XLA's GPU compiler, which needs JAX's CUDA plugin but no GPU."""
+
+import re
+from functools import partial
+from importlib import metadata
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax.experimental import topologies
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_topk
+from tests.support import processes, programs
+from tests.support.reference import COLLECTIVE, both_ways
+
+topk = partial(jax_topk.topk, implementation="cuda")
+CALL = 'custom_call_target="jax_topk_launch_v2"'
+H100 = """platform_name: "CUDA" gpu_device_info {
+  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472 registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98 memory_bandwidth: 3352320000000
+  l2_cache_size: 52428800 device_memory_size: 84978434048 cuda_compute_capability { major: 9 }
+}"""
+
+
+def compiled_text(function, *arrays, donated=(), gpus=1, kind=AxisType.Auto):
+    jax.devices()  # Loads the plugin.
+    topology = topologies.get_topology_desc(
+        platform="cuda", topology=f"1x1x{gpus}", target_config=H100
+    )
+    mesh = Mesh(topology.devices, ("rows",), axis_types=(kind,))
+    types = [
+        jax.ShapeDtypeStruct(
+            it.shape, it.dtype, sharding=NamedSharding(mesh, P(*["rows"][: it.ndim]))
+        )
+        for it in arrays
+    ]
+    return jax.jit(function, donate_argnums=donated).lower(*types).compile().as_text()
+
+
+def has_views(text):
+    """XLA passes views to a custom call by moving it into a fusion, beside the slices."""
+    fused = re.findall(r" fusion\(.*calls=(%?[\w.-]+)", text)
+    bodies = dict(re.findall(r"^(%?[\w.-]+) \([^\n]*\{\n(.*?)^\}", text, re.MULTILINE | re.DOTALL))
+    assert CALL in text and set(fused) <= set(bodies)
+    return any(CALL in bodies[name] for name in fused)
+
+
+def array(*shape, dtype="float32"):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def sliced(x):
+    return topk(x[1:], 8)
+
+
+def no_views():
+    def overwrite(b):
+        return lax.dynamic_update_slice(b, topk(b[:65536], 64)[0], (32768, 0))
+
+    assert not has_views(compiled_text(sliced, array(65, 50257)))
+    assert not has_views(compiled_text(overwrite, array(98304, 64), donated=0))
+    for program in map(programs.draw, range(16)):
+        arguments = program.build(topk), program.x, array(dtype="int32")
+        text = compiled_text(*arguments, donated=(0,) * program.donated)
+        assert not has_views(text), program.description
+
+
+def views_without_the_barriers():
+    """Shows that the check can fail, on the jax versions that make views by default."""
+    lax.optimization_barrier = lambda array: array
+    assert has_views(compiled_text(sliced, array(65, 50257))) or jax.__version_info__ < (0, 11, 1)
+
+
+def one_forward_in_the_gradient_of_a_scan():
+    def layer(x, scale):
+        weights, experts = topk(x * scale, 8, softmax=True)
+        return x + jnp.sum(weights * experts, axis=-1, keepdims=True), ()
+
+    gradient = jax.grad(lambda x, scales: lax.scan(layer, x, scales)[0].sum(), (0, 1))
+    assert compiled_text(gradient, array(64, 256), array(4, 256)).count(CALL) == 2
+
+
+def no_collectives():
+    function = both_ways(partial(topk, k=8, softmax=True))
+    for x in (array(64, 256), array(8, 70001)):
+        for kind in (AxisType.Auto, AxisType.Explicit):
+            text = compiled_text(function, x, gpus=4, kind=kind)
+            assert text.count(CALL) == 2 and not COLLECTIVE.findall(text)
+            assert f"f32[{x.shape[0] // 4},{x.shape[1]}]" in text
+
+
+@pytest.mark.parametrize(
+    "check",
+    [no_views, views_without_the_barriers, one_forward_in_the_gradient_of_a_scan, no_collectives],
+)
+def test_the_compiled_program_has(check):
+    if not any("cuda" in plugin.name for plugin in metadata.entry_points(group="jax_plugins")):
+        pytest.skip("needs JAX's CUDA plugin; docs/building.md says how to install it alone")
+    processes.call(check, JAX_PLATFORMS="cpu", JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")

@@ -1,0 +1,77 @@
+"""Problems that reach each built kernel, at both sides of each of its size boundaries."""
+
+import itertools
+from functools import cache
+from typing import NamedTuple
+
+from jax_topk import _plans
+from jax_topk._plans import Problem
+from jax_topk._plans.target import Target
+from jax_topk._runtime import manifest
+from kernels.toolchain.architectures import ARCHITECTURES
+
+# Ragged, and across the planner's rules.
+ROW_COUNTS = (1, 3, 19, 67, 131, 261, 531, 1061, 4099, 33001)
+LONG_LENGTHS = (600, 4097, 8200, 32768, 50257, 151936, 2**20 + 1, 3 * 2**20)
+LONG_KS = (1, 50, 128, 129, 256, 257, 512, 513, 1024, 1025, 2048, 2049, 4096)
+_MOST_ELEMENTS = 4_500_000
+
+
+class Case(NamedTuple):
+    dtype: str
+    rows: int
+    n: int
+    k: int
+
+    def plans(self, arch="sm_90"):
+        """The forward's and the backward's."""
+        problem = Problem(self.dtype, self.n, self.k, softmax=True)
+        return [it(problem, target(arch), self.rows) for it in (_plans.select, _plans.scatter)]
+
+
+def target(arch="sm_90"):
+    """Plans for an architecture need its limits, but not its cubins."""
+    limits = {arch: ARCHITECTURES[arch]._asdict()}
+    return Target(manifest.Manifest(limits, manifest.installed().kernels), arch)
+
+
+def _spread(items, count):
+    return (
+        items
+        if len(items) <= count
+        else [items[i * (len(items) - 1) // (count - 1)] for i in range(count)]
+    )
+
+
+@cache
+def _by_kernel(bits):
+    short = manifest.installed().find("short", bits)
+    ns, ks = ({1} | {it[size] + step for it in short for step in (0, 1)} for size in "nk")
+    ns |= {it["n"] - less for it in short for less in (2, 8) if it["n"] > 8}  # Other alignments.
+    sizes = [*itertools.product(sorted(ns), sorted(ks)), *itertools.product(LONG_LENGTHS, LONG_KS)]
+    dtypes, found = itertools.cycle(d for d, size in _plans.FLOATS.items() if size == bits), {}
+    for rows in ROW_COUNTS:
+        for n, k in sizes:
+            if k <= n and rows * n <= _MOST_ELEMENTS:
+                case = Case(next(dtypes), rows, n, k)
+                for name in {it.kernel.name for plan in case.plans() for it in plan.launches}:
+                    found.setdefault(name, []).append(case)
+    return found
+
+
+def problems(kernel):
+    """For a short-row kernel, its extreme sizes; for the others, a spread of what they serve."""
+    served = sorted(_by_kernel(kernel["bits"])[kernel.name], key=lambda it: (it.n, it.k, it.rows))
+    if kernel["kind"] != "short":
+        return _spread(served, 13)
+    # More rows than a block takes, if the kernel serves that many.
+    enough = max(kernel["rows_per_block"], 16)
+    served.sort(key=lambda p: (p.rows <= enough, abs(p.rows - enough)))
+    by_size = {(p.n, p.k): p for p in reversed(served)}
+    sizes = sorted(by_size)
+    aligned = {n: (n, k) for n, k in sizes if kernel["n"] - n in (2, 8)}.values()
+    return [by_size[size] for size in dict.fromkeys([sizes[-1], sizes[0], *aligned])]
+
+
+def kernels(*kinds):
+    return [kernel for kernel in manifest.installed().kernels if kernel["kind"] in kinds]

@@ -1,0 +1,38 @@
+"""Runs `implementation="cuda"` on the CPU: the real lowering and bridge, and each kernel's PTX.
+
+It checks bounds, alignment, barriers, and races between warps in shared memory. It needs the PTX
+in the build cache of a checkout.
+"""
+
+import ctypes
+import os
+from functools import cache, partial
+from pathlib import Path
+
+import jax
+from jax.interpreters import mlir
+
+from jax_topk._ops import operation
+from jax_topk._runtime import bridge, manifest
+from kernels.toolchain.bridge import compiled
+from kernels.toolchain.cache import CACHE
+
+ARCHS = [arch for arch in manifest.installed().architectures if (CACHE / arch).exists()]
+
+
+def _lower(op, ctx, *operands, names, options):
+    platform = "cuda" if options.dispatch.implementation == "cuda" else "cpu"
+    return op.lower(platform, ctx, *operands, names=names, options=options)
+
+
+@cache
+def install():
+    library = ctypes.CDLL(str(compiled(Path(__file__).with_name("handlers.cc"), "emulator.so")))
+    archs = list(manifest.installed().architectures)
+    os.environ.setdefault("FAKE_CAPABILITY", "90" if "sm_90" in archs else archs[0][3:])
+    os.environ["FAKE_PTX"] = str(CACHE)
+    for version, target in bridge.TARGETS.items():
+        handler = jax.ffi.pycapsule(library[f"ExecuteV{version}"])
+        jax.ffi.register_ffi_target(target, handler, platform="cpu")
+    for op in operation.ALL:
+        mlir.register_lowering(op.primitive, partial(_lower, op), platform="cpu")

@@ -1,0 +1,185 @@
+// The instructions that only compute, as functions of one thread's registers.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "ptx.h"
+
+#define FORMULA(expression)                                                             \
+  Formula([=]([[maybe_unused]] Word a, [[maybe_unused]] Word b, [[maybe_unused]] Word c, \
+              [[maybe_unused]] Word d) -> Word { return expression; })
+
+namespace emulator {
+
+inline float Float(Word word) {
+  float value;
+  return std::memcpy(&value, &word, 4), value;
+}
+
+inline Word Bits(float value) {
+  uint32_t word;
+  return std::memcpy(&word, &value, 4), word;
+}
+
+inline float FromHalf(Word half) {
+  int exponent = half >> 10 & 31, fraction = half & 1023;
+  float size = std::ldexp(exponent ? 1024 + fraction : 2 * fraction, exponent - 25);
+  return std::copysign(exponent < 31 ? size : fraction ? NAN : INFINITY, half & 0x8000 ? -1 : 1);
+}
+
+inline Word ToHalf(float value, bool brain) {
+  Word bits = Bits(value);
+  if (std::isnan(value)) return 0x7FFF;
+  if (brain) return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  float size = std::min(std::fabs(value), 65536.0f);
+  int exponent = std::max(std::ilogb(size), -14);
+  return (bits >> 16 & 0x8000) | (((exponent + 14) << 10) + std::lrint(std::ldexp(size, 10 - exponent)));
+}
+
+struct Type {
+  int bits;
+  bool is_signed, is_float;
+
+  explicit Type(const std::string& name)
+      : bits(name == "pred" ? 1 : atoi(name.c_str() + name.find_first_of("12368"))),
+        is_signed(name[0] == 's'),
+        is_float(name.find('f') != name.npos) {}
+
+  Word Cut(Word word) const { return word << (64 - bits) >> (64 - bits); }
+  __int128 operator()(Word word) const {
+    if (is_signed) return int64_t(word << (64 - bits)) >> (64 - bits);
+    return Cut(word);
+  }
+};
+
+template <typename Value>
+bool Compare(int relation, Value a, Value b) {  // The bits stand for <, =, > and unordered.
+  return relation & (a < b ? 1 : a == b ? 2 : a > b ? 4 : 8);
+}
+
+inline Formula Comparison(const Instruction& it, Type type) {
+  static const std::map<std::string, int> relations = {{"lt", 1}, {"eq", 2}, {"le", 3}, {"gt", 4},
+                                                       {"ne", 5}, {"ge", 6}, {"nu", 7}, {"na", 8}};
+  int relation = relations.at(it.parts[1].substr(0, 2)) | (it.parts[1].back() == 'u' ? 8 : 0);
+  Formula test = type.is_float ? FORMULA(Compare(relation, Float(a), Float(b)))
+                               : FORMULA(Compare(relation, type(a), type(b)));
+  if (it.Has("xor")) return FORMULA(test(a, b, 0, 0) ^ c);
+  if (it.Has("and")) return FORMULA(test(a, b, 0, 0) & c);
+  return it.Has("or") ? FORMULA(test(a, b, 0, 0) | c) : test;
+}
+
+inline Formula Conversion(const Instruction& it, Type from) {
+  std::string name = it.parts.end()[-2];
+  Type to(name);
+  bool brain = name[0] == 'b';
+  if (name.back() == '2' && to.bits == 16) {
+    return FORMULA(ToHalf(Float(a), brain) << 16 | ToHalf(Float(b), brain));
+  }
+  if (to.is_float && from.is_float && from.bits == 16) return FORMULA(Bits(FromHalf(a)));
+  if (to.is_float && !from.is_float) return FORMULA(Bits(float(from(a))));
+  if (!to.is_float && from.is_float && (it.Has("rzi") || it.Has("rni"))) {
+    long double most = to.Cut(-1) >> to.is_signed, least = to.is_signed ? -most - 1 : 0;
+    auto round = it.Has("rzi") ? truncl : rintl;
+    return FORMULA(std::isnan(Float(a)) ? 0 : to.Cut(__int128(std::clamp(round(Float(a)), least, most))));
+  }
+  return to.is_float || from.is_float ? nullptr : FORMULA(to.Cut(from(a)));
+}
+
+inline Word Permute(Word a, Word b, Word selector) {
+  Word result = 0, bytes = b << 32 | uint32_t(a);
+  for (int i = 0; i < 4; ++i, selector >>= 4) {
+    Word byte = bytes >> 8 * (selector & 7) & 255;
+    result |= (selector & 8 ? (byte >> 7) * 255 : byte) << 8 * i;
+  }
+  return result;
+}
+
+inline Word Logic(Word a, Word b, Word c, Word table) {
+  Word result = 0;
+  for (int i = 0; i < 8; ++i) {
+    if (table >> i & 1) result |= (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c);
+  }
+  return uint32_t(result);
+}
+
+inline Formula FloatFormula(const Instruction& it) {
+  float least = it.Has("ftz") ? 0x1p-126f : 0;
+  auto out = [=](float value) { return Bits(std::fabs(value) < least ? value * 0 : value); };
+  return std::map<std::string, Formula>{
+      {"add", FORMULA(out(Float(a) + Float(b)))},
+      {"sub", FORMULA(out(Float(a) - Float(b)))},
+      {"mul", FORMULA(out(Float(a) * Float(b)))},
+      {"div", FORMULA(out(Float(a) / Float(b)))},
+      {"fma", FORMULA(out(std::fma(Float(a), Float(b), Float(c))))},
+      {"min", FORMULA(out(std::fmin(Float(a), Float(b))))},
+      {"max", FORMULA(out(std::fmax(Float(a), Float(b))))},
+      {"neg", FORMULA(out(-Float(a)))},
+      {"abs", FORMULA(out(std::fabs(Float(a))))},
+      {"ex2", FORMULA(out(std::exp2(Float(a))))},
+      {"lg2", FORMULA(out(std::log2(Float(a))))},
+      {"rcp", FORMULA(out(1 / Float(a)))},
+      {"sqrt", FORMULA(out(std::sqrt(Float(a))))},
+  }[it.parts[0]];
+}
+
+inline Formula IntegerFormula(const Instruction& it, Type t) {
+  int down = it.Has("hi") ? t.bits : 0;
+  Type product = it.Has("wide") ? Type(t.bits == 16 ? "b32" : "b64") : t;
+  bool left = it.Has("l");
+  auto length = [=](Word a) { return t.Cut(a) ? 64 - __builtin_clzll(t.Cut(a)) : 0; };
+  auto reverse = [=](Word a, Word result = 0) {
+    for (int i = 0; i < t.bits; ++i) result = result << 1 | (a >> i & 1);
+    return result;
+  };
+  return std::map<std::string, Formula>{
+      {"add", FORMULA(t.Cut(a + b))},
+      {"sub", FORMULA(t.Cut(a - b))},
+      {"mul", FORMULA(product.Cut((unsigned __int128)t(a) * t(b) >> down))},
+      {"mad", FORMULA(product.Cut(((unsigned __int128)t(a) * t(b) >> down) + c))},
+      {"div", FORMULA(t(b) ? t.Cut(t(a) / t(b)) : 0)},
+      {"rem", FORMULA(t(b) ? t.Cut(t(a) % t(b)) : 0)},
+      {"min", FORMULA(t.Cut(std::min(t(a), t(b))))},
+      {"max", FORMULA(t.Cut(std::max(t(a), t(b))))},
+      {"abs", FORMULA(t.Cut(std::max(t(a), -t(a))))},
+      {"neg", FORMULA(t.Cut(-a))},
+      {"not", FORMULA(t.Cut(~a))},
+      {"and", FORMULA(t.Cut(a & b))},
+      {"or", FORMULA(t.Cut(a | b))},
+      {"xor", FORMULA(t.Cut(a ^ b))},
+      {"shl", FORMULA(uint32_t(b) < 64 ? t.Cut(a << uint32_t(b)) : 0)},
+      {"shr", FORMULA(t.Cut(t(a) >> std::min(uint32_t(b), 64u)))},
+      {"shf", FORMULA(t.Cut((b << 32 | t.Cut(a)) >> (left ? 32 - c % 32 : c % 32)))},
+      {"bfe", FORMULA(t.Cut(t(t(a) >> b << (t.bits - c)) >> (t.bits - c)))},
+      {"bfi", FORMULA(t.Cut(b ^ ((b ^ a << c) & ((Word(1) << d) - 1) << c)))},
+      {"popc", FORMULA(__builtin_popcountll(t.Cut(a)))},
+      {"clz", FORMULA(t.bits - length(a))},
+      {"bfind", FORMULA(uint32_t(length(a) - 1))},
+      {"brev", FORMULA(reverse(a))},
+      {"prmt", FORMULA(Permute(a, b, c))},
+      {"lop3", FORMULA(Logic(a, b, c, d))},
+      {"mapa", FORMULA(b << 24 | (a & 0xFFFFFF))},  // A shared address has its block's rank on top.
+  }[it.parts[0]];
+}
+
+// Empty for an instruction that does more than compute, or that is unknown.
+inline Formula FormulaOf(const Instruction& it) {
+  const std::string &name = it.parts[0], &kind = it.parts.back();
+  if (kind != "pred" && !isdigit(kind.back())) return nullptr;
+  Type type(kind);
+  if (name == "mov" && it.operands.size() == 3) {
+    Type half(type.bits == 64 ? "b32" : "b16");
+    return it.unpacks ? nullptr : FORMULA(half.Cut(a) | half.Cut(b) << half.bits);
+  }
+  if (name == "mov" || it.Has("param")) return FORMULA(type.Cut(a));
+  if (name == "selp") return FORMULA(type.Cut(c ? a : b));
+  if (name == "setp") return Comparison(it, type);
+  if (name == "cvt") return Conversion(it, type);
+  if (kind == "s16x2" || kind == "u16x2") {
+    Formula half = IntegerFormula(it, type);
+    return FORMULA(half(a, b, 0, 0) | half(a >> 16, b >> 16, 0, 0) << 16);
+  }
+  return kind == "f32" ? FloatFormula(it) : type.is_float ? nullptr : IntegerFormula(it, type);
+}
+
+}  // namespace emulator

@@ -1,0 +1,60 @@
+// Runs a launch: one cluster after another, and within one, each warp up to its next barrier.
+#pragma once
+
+#include "driver.h"
+#include "warp.h"
+
+namespace emulator {
+
+// The warps take turns in both directions, because no order may matter.
+inline void RunCluster(std::vector<Warp>& warps, std::vector<SharedMemory>& blocks) {
+  auto all = [&](int rank, State state) {
+    return std::all_of(warps.begin(), warps.end(), [&](const Warp& warp) {
+      return (rank >= 0 && warp.rank != rank) || warp.state == state;
+    });
+  };
+  for (size_t turn = 0; !all(-1, State::kDone); ++turn) {
+    for (size_t i = 0; i < warps.size(); ++i) warps[turn % 2 ? i : warps.size() - 1 - i].Run();
+    bool whole_cluster = all(-1, State::kAtClusterBarrier), moved = all(-1, State::kDone);
+    for (int rank = 0; rank < int(blocks.size()); ++rank) {
+      if (!whole_cluster && !all(rank, State::kAtBlockBarrier)) continue;
+      for (Warp& warp : warps) warp.state = warp.rank == rank ? State::kRunning : warp.state;
+      blocks[rank].PassBarrier();
+      moved = true;
+    }
+    if (!moved) Fail("some warps wait at a barrier that the others never reach");
+  }
+}
+
+inline void RunGrid(const Code& code, const jax_topk::LaunchConfig& config, int cluster,
+                    const std::vector<Word>& arguments) {
+  size_t block_warps = code.threads / kLanes, slots = code.slots.size();
+  Register garbage;
+  garbage.fill(0xBAD0BAD);
+  std::vector<Register> registers(cluster * block_warps * slots, garbage);
+  for (unsigned first = 0; first < config.grid[0]; first += cluster) {
+    std::vector<SharedMemory> blocks(cluster, SharedMemory(config.shared_bytes));
+    std::vector<Warp> warps;
+    for (size_t i = 0; i < cluster * block_warps; ++i) {
+      int rank = i / block_warps, index = i % block_warps;
+      Register* mine = &registers[i * slots];
+      auto set = [&](const std::string& name, auto value) {
+        auto found = code.slots.find(name);
+        if (found != code.slots.end()) FOR_LANES(~0u) mine[found->second][lane] = value(lane);
+      };
+      for (auto [slot, value] : code.constants) mine[slot].fill(value);
+      for (size_t at = 0; at < arguments.size(); ++at) {
+        set("_param_" + std::to_string(at), [&](int) { return arguments[at]; });
+      }
+      set("%tid.x", [&](int lane) { return index * kLanes + lane; });
+      set("%lanemask_eq", [&](int lane) { return 1u << lane; });
+      set("%cluster_ctarank", [&](int) { return rank; });
+      set("%ctaid.x", [&](int) { return first + rank; });
+      set("__dynamic_shmem__0", [&](int) { return rank << 24 | kSharedStart; });
+      warps.push_back({code, blocks, rank, index, mine});
+    }
+    RunCluster(warps, blocks);
+  }
+}
+
+}  // namespace emulator

@@ -1,0 +1,108 @@
+// Parses the PTX of one kernel.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "error.h"
+
+namespace emulator {
+
+using jax_topk::Fail;
+using Word = uint64_t;  // A register in one thread, extended with zeros.
+using Formula = std::function<Word(Word, Word, Word, Word)>;
+
+struct Operand {
+  int slot;
+  int64_t offset;  // Of an address.
+  bool negated;    // Of a predicate.
+};
+
+struct Instruction {
+  std::string text;
+  std::vector<std::string> parts;  // Of the dotted name.
+  std::vector<Operand> operands;   // A vector's registers count one by one.
+  Operand guard{-1, 0, false};
+  bool unpacks = false;  // The results are a vector.
+  Formula formula;       // If it only computes.
+
+  bool Has(const char* part) const { return std::count(parts.begin(), parts.end(), part); }
+};
+
+inline std::vector<std::string> Split(const std::string& text, const char* separators) {
+  std::vector<std::string> tokens;
+  for (size_t at = 0; (at = text.find_first_not_of(separators, at)) != text.npos;) {
+    size_t end = text.find_first_of(separators, at);
+    tokens.push_back(text.substr(at, end - at));
+    at = end;
+  }
+  return tokens;
+}
+
+// Registers, parameters, labels and constants all get a slot.
+struct Code {
+  std::vector<Instruction> instructions;
+  std::map<std::string, int> slots;
+  std::map<int, Word> constants;
+  std::vector<int> parameter_bytes;
+  int threads = 0;
+
+  int Slot(const std::string& name) { return slots.emplace(name, slots.size()).first->second; }
+
+  Operand ReadOperand(std::string token) {
+    bool negated = token[0] == '!';
+    std::vector<std::string> sum = Split(token.substr(negated), "+");
+    std::string name = sum[0].substr(std::min(sum[0].rfind("_param_"), sum[0].size()));
+    int slot = Slot(name.empty() ? sum[0] : name);
+    if (token.rfind("0f", 0) == 0) {
+      constants[slot] = std::stoull(token.substr(2), nullptr, 16);
+    } else if (isdigit(token[0]) || token[0] == '-') {
+      constants[slot] = std::stoull(sum[0], nullptr, 0);
+    }
+    return {slot, sum.size() > 1 ? std::stoll(sum[1]) : 0, negated};
+  }
+
+  void ReadStatement(const std::string& text) {
+    Instruction it;
+    it.text = text;
+    for (const std::string& token : Split(text, " \t\n,{}[]|")) {
+      if (token.back() == ':') {
+        constants[Slot(token.substr(0, token.size() - 1))] = instructions.size();
+      } else if (token[0] == '.') {
+        return;
+      } else if (token[0] == '@') {
+        it.guard = ReadOperand(token.substr(1));
+      } else if (it.parts.empty()) {
+        it.parts = Split(token, ".");
+        it.unpacks = text[text.find_first_not_of(" \t", text.find(token) + token.size())] == '{';
+      } else {
+        it.operands.push_back(ReadOperand(token));
+      }
+    }
+    if (!it.parts.empty()) instructions.push_back(it);
+  }
+
+  explicit Code(const std::string& path) {
+    std::ifstream file(path);
+    if (!file) Fail("cannot read ", path);
+    std::string body;
+    for (std::string line; std::getline(file, line);) {
+      line = line.substr(0, line.find("//"));
+      std::vector<std::string> words = Split(line, " \t,");
+      if (line == "{" || !body.empty()) {
+        body += line + "\n";
+      } else if (!words.empty() && words[0] == ".param") {
+        parameter_bytes.push_back(std::stoi(words[1].substr(2)) / 8);
+      } else if (!words.empty() && words[0] == ".reqntid") {
+        threads = std::stoi(words[1]);
+      }
+    }
+    for (const std::string& statement : Split(body, ";")) ReadStatement(statement + " ");
+  }
+};
+
+}  // namespace emulator

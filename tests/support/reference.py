@@ -1,0 +1,50 @@
+"""What the tests of JAX's transformations compare with: the same call through `lax.top_k`."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def topk(x, k, softmax=False, *, axis=-1, mode="largest", select_by=None, forward_mode=False):
+    ranking = x if select_by is None else lax.stop_gradient(select_by)
+    _, indices = lax.top_k(ranking if mode == "largest" else -ranking, k, axis=axis)
+    values = jnp.take_along_axis(x, indices, axis)
+    return (jax.nn.softmax(values, axis) if softmax else values), indices
+
+
+def assert_trees_close(actual, expected):
+    def check(a, b):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        np.testing.assert_allclose(a, b, rtol=2e-5, atol=2e-6)
+
+    jax.tree.map(check, actual, expected)
+
+
+def loss(values):
+    """Nonlinear, and different for each rank, so that a wrong order or a lost term shows."""
+    return jnp.sum(jnp.sin(values * (1 + jnp.arange(values.shape[-1]))))
+
+
+def cuda_text(function, *arguments):
+    """The StableHLO that an NVIDIA GPU would get. It needs no GPU."""
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def launches(function, *arguments):
+    return cuda_text(function, *arguments).count("custom_call @jax_topk_launch_v2")
+
+
+COLLECTIVE = re.compile(r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute)[\w-]*\(")
+
+
+def both_ways(select):
+    """Values, indices and a gradient, with no sum over rows."""
+
+    def run(x, *others):
+        values, pull_back, indices = jax.vjp(lambda x: select(x, *others), x, has_aux=True)
+        return values, indices, *pull_back(jnp.cos(values * 3))
+
+    return run
