@@ -161,7 +161,7 @@ ON_ROWS = {  # Each takes an array of shape (..., 64).
     "route_unnormalized": lambda x: recipes()["route_unnormalized"](x, 6),
     "route_grouped": lambda x: recipes()["route_grouped"](x, 7 + MATRIX[0]),
     "choose_tokens": lambda x: recipes()["choose_tokens"](x, 3),
-    "reconstruct": lambda x: [recipes()["reconstruct"](x, MATRIX, MATRIX, 4)],
+    "reconstruct": lambda x: [recipes()["reconstruct"](x, MATRIX, jnp.array(MATRIX), 4)],
     "best_tokens": best_tokens,
     "MixtureOfExperts": lambda x: [recipes()["MixtureOfExperts"](64, 4, 2, rngs=nnx.Rngs(0))(x)],
 }

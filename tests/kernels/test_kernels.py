@@ -24,9 +24,9 @@ def dense_gradient(n, cotangent, indices, weights=None):
 
 
 def problems(kernel, place):
-    """The emulator takes only the smallest of the long ones."""
-    found = coverage.problems(kernel)
-    return found if place == "gpu" else sorted(found, key=lambda it: it.rows * it.n)[:4]
+    """Of those that the planner gives to many rows, the emulator takes the two smallest."""
+    found = sorted(coverage.problems(kernel), key=lambda it: it.rows * it.n)
+    return [it for i, it in enumerate(found) if place == "gpu" or i < 2 or it.rows * it.n < 2**17]
 
 
 def by_kernel(*families):
@@ -38,6 +38,7 @@ def test_forward(kernel, kernels):
     for seed, problem in enumerate(problems(kernel, kernels)):
         x = inputs.rows(problem.rows, problem.n, problem.dtype, seed)
         modes = [(False, "largest"), (True, "largest"), (seed % 2 == 0, "smallest")]
+        modes = modes if kernels == "gpu" or x.size < 2**17 else modes[seed + 1 : seed + 2]
         run = jax.jit(lambda x, k=problem.k, modes=modes: [topk(x, k, s, mode=m) for s, m in modes])
         for (softmax, mode), result in zip(modes, run(x), strict=True):
             oracle.check_forward(x, problem.k, result, softmax, mode == "smallest")
@@ -68,7 +69,7 @@ def test_no_kind_of_long_row_overflows_and_every_run_gives_the_same_bits(
     dtype, rows, n, k, kernels
 ):
     """Survivors arrive through atomics, whose order must never show."""
-    for seed in range(0, len(inputs.KINDS), rows):
+    for seed in range(0, len(inputs.KINDS), rows)[: None if kernels == "gpu" else 2]:
         x = inputs.rows(rows, n, dtype, seed)
         on_gpu = jax.device_put(x)
         first, *later = (

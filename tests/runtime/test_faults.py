@@ -1,5 +1,7 @@
 """A damaged installation names the cause and the remedy, and never gives a wrong answer."""
 
+import ctypes
+import os
 import re
 import shutil
 from functools import partial
@@ -121,6 +123,9 @@ def test_a_missing_bridge(tmp_path):
 
 
 def lower_with_a_rejected_bridge():
+    if os.environ.get("JAX_PLATFORMS") == "cpu":  # The CPU judges a handler as the GPU would.
+        handler = ctypes.CDLL(str(manifest.BUILT / "bridge.so")).JaxTopkExecuteV2
+        jax.ffi.register_ffi_target("stand_in", jax.ffi.pycapsule(handler), platform="cpu")
     assert jax_topk.topk(jax.device_put(X, jax.devices("cpu")[0]), 8)[1].shape == (4, 8)
     assert jax.numpy.ones(3).sum() == 3  # Every back end has started.
     with pytest.warns(UserWarning, match="does not accept the FFI version.*Upgrade jax_topk"):
@@ -131,7 +136,7 @@ def test_a_jaxlib_that_rejects_our_ffi_version(device, tmp_path):
     shutil.copytree(Path(jax_topk.__file__).parent, tmp_path / "jax_topk")
     headers = shutil.copytree(bridge.ffi_headers() / "xla" / "ffi", tmp_path / "xla" / "ffi")
     api = headers / "api" / "c_api.h"
-    api.write_text(re.sub(r"(define XLA_FFI_API_MAJOR) \d+", r"\1 99", api.read_text()))
+    api.write_text(re.sub(r"(define XLA_FFI_API_MINOR) \d+", r"\1 0", api.read_text()))
     output, flags = tmp_path / "jax_topk" / "_built" / "bridge.so", ["-O0", f"-I{tmp_path}"]
     bridge.compile_source(bridge.SOURCES / "bridge.cc", output, [*bridge.LIBRARY, *flags])
     path = f"{tmp_path}:{Path(__file__).parents[2]}"

@@ -13,17 +13,22 @@ static auto ExecuteBinding() {
   return ffi::Ffi::Bind().Ctx<Stream>().RemainingArgs().RemainingRets().Attrs();
 }
 
+#define JAX_TOPK_HANDLER(name, ...)                          \
+  extern "C" XLA_FFI_Error* name(XLA_FFI_CallFrame* frame) { \
+    XLA_FFI_DEFINE_HANDLER(handler, __VA_ARGS__);            \
+    return jax_topk::CallWithVersionCheck(handler, frame);   \
+  }
+
 #pragma GCC visibility push(default)
 
-// Never called. Registering it shows whether XLA still accepts the headers' FFI version.
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxTopkProbe, ffi::Error::Success, ffi::Ffi::Bind());
+extern "C" int JaxTopkVersionRefused() { return jax_topk::version_refused; }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxTopkPrepareV1, jax_topk::Prepare<1>, PrepareBinding());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxTopkExecuteV1, jax_topk::Execute<1>, ExecuteBinding(),
-                              {ffi::Traits::kCmdBufferCompatible});
+JAX_TOPK_HANDLER(JaxTopkPrepareV1, jax_topk::Prepare<1>, PrepareBinding())
+JAX_TOPK_HANDLER(JaxTopkExecuteV1, jax_topk::Execute<1>, ExecuteBinding(),
+                 {ffi::Traits::kCmdBufferCompatible})
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxTopkPrepareV2, jax_topk::Prepare<2>, PrepareBinding());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxTopkExecuteV2, jax_topk::Execute<2>, ExecuteBinding(),
-                              {ffi::Traits::kCmdBufferCompatible});
+JAX_TOPK_HANDLER(JaxTopkPrepareV2, jax_topk::Prepare<2>, PrepareBinding())
+JAX_TOPK_HANDLER(JaxTopkExecuteV2, jax_topk::Execute<2>, ExecuteBinding(),
+                 {ffi::Traits::kCmdBufferCompatible})
 
 #pragma GCC visibility pop

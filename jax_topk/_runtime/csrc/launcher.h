@@ -3,6 +3,7 @@
 
 #include "buffers.h"
 #include "loader.h"
+#include "version.h"
 
 namespace jax_topk {
 
@@ -57,6 +58,7 @@ ffi::Error Guarded(Body body) {
 }
 
 inline const Program& ProgramOf(int format, ffi::Dictionary attributes) {
+  if (version_refused) Fail("this jaxlib refuses the bridge's FFI version. Upgrade jax_topk.");
   auto data = attributes.get<std::string_view>("program");
   if (attributes.size() != 1 || !data.has_value()) {
     Fail("the call must have one attribute, the bytes `program`", kRemedy);
