@@ -111,7 +111,7 @@ def _select_jvp(
     options: Selection, primals: Mapping[str, Array], tangents: Mapping[str, Any]
 ) -> Any:
     values, indices = named_select(options, **primals)
-    tangent = _zero_tangent(values)
+    tangent: Any = _zero_tangent(values)
     if not isinstance(tangents["x"], ad.Zero):
         dense = Dense(primals["x"].shape[-1], options.dispatch.quiet())
         weights = values if options.softmax else None

@@ -22,7 +22,7 @@ def topk(x: Array, k: int, smallest: bool, platform: str | None) -> tuple[Array,
         # XLA's GPU kernel for floats misplaces negative NaNs, so rank integers.
         keys, indices = _topk_by_groups(_bits.ordered(bits), k)
         bits = _bits.ordered(keys)
-    elif platform == "cpu":
+    elif platform == "cpu" and x.dtype != jnp.float32:
         # The CPU selects without sorting only for float32.
         shift = 32 - 8 * bits.dtype.itemsize
         wide, indices = _topk_as(bits.astype(jnp.int32) << shift, k, jnp.float32)

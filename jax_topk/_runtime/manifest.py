@@ -11,7 +11,12 @@ from typing import Any
 
 BUILT = Path(__file__).parents[1] / "_built"
 FORMAT = 2
-_OPERATORS = {"+": operator.add, "*": operator.mul, ">>": operator.rshift, "max": max}
+_OPERATORS: dict[str, Any] = {
+    "+": operator.add,
+    "*": operator.mul,
+    ">>": operator.rshift,
+    "max": max,
+}
 
 
 class NoKernel(Exception):

@@ -109,7 +109,7 @@ def test_backward_skips_indices_that_are_out_of_range(dtype, n, k):
 def test_short_forward_needs_no_scratch(n, k):
     x = jax.ShapeDtypeStruct((4099, n), "bfloat16")
     compiled = jax.jit(partial(topk, k=k, softmax=True)).lower(x).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes == 0
+    assert compiled.memory_analysis().temp_size_in_bytes <= 16  # XLA's table of the two results.
 
 
 def test_the_backward_prefetches_within_its_inputs(monkeypatch):

@@ -29,14 +29,24 @@ static int64_t Walk(const Program& program) {
 }
 
 static void Mutate(std::string& data, std::mt19937_64& random) {
-  const int64_t edges[] = {0, 1, 2, 3, -1, 17, 65, 1025, INT32_MAX, 1ll << 31, INT64_MAX, INT64_MIN};
+  const int64_t edges[] = {0,  1,    2,         3,         -1,        17,
+                           65, 1025, INT32_MAX, 1ll << 31, INT64_MAX, INT64_MIN};
   size_t at = random() % data.size(), size = random() % 4 ? 8 * (random() % 9) : random() % 200;
   switch (random() % 8) {
-    case 0: data.erase(at, size); break;
-    case 1: data.insert(at, data.substr(random() % data.size(), size)); break;
-    case 2: data.resize(at); break;
-    case 3: data[at] ^= 1 << random() % 8; break;
-    default: data.replace(at, 8, reinterpret_cast<const char*>(&edges[random() % 12]), 8);
+    case 0:
+      data.erase(at, size);
+      break;
+    case 1:
+      data.insert(at, data.substr(random() % data.size(), size));
+      break;
+    case 2:
+      data.resize(at);
+      break;
+    case 3:
+      data[at] ^= 1 << random() % 8;
+      break;
+    default:
+      data.replace(at, 8, reinterpret_cast<const char*>(&edges[random() % 12]), 8);
   }
   data.resize(std::max(data.size(), kChecksumBytes));
 }

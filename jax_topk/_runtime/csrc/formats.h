@@ -84,9 +84,9 @@ inline Program ReadFirstFormat(Reader& in) {
   Program program{in.List([&] { return Layout{in.Integer(1), false}; }), {}};
   for (int64_t index = 0, launches = in.Integer(1); index < launches; ++index) {
     std::string name = in.String();
-    Launch launch{index,      in.Integer(1, kMostThreads), in.Integer(0, INT32_MAX),
-                  in.Count(), in.Count(),                  1,
-                  false,      ReadArguments(in, program)};
+    Launch launch{
+        index, in.Integer(1, kMostThreads), in.Integer(0, INT32_MAX), in.Count(), in.Count(), 1,
+        false, ReadArguments(in, program)};
     size_t images = in.Integer(1);
     Require(index == 0 || images == program.variants.size(), "mixes architectures");
     for (size_t i = 0; i < images; ++i) {
@@ -116,7 +116,8 @@ inline Launch ReadLaunch(Reader& in, const Program& program, const Variant& vari
 
 inline Variant ReadVariant(Reader& in, const Program& program) {
   Variant variant{in.Integer(), {}, {}};
-  variant.images = in.List([&] { return Image{in.String(), in.String(), in.String(), in.String()}; });
+  variant.images =
+      in.List([&] { return Image{in.String(), in.String(), in.String(), in.String()}; });
   variant.plans = in.List([&] {
     Plan plan{in.Integer(1), in.List([&] { return ReadLaunch(in, program, variant); })};
     Require(!plan.launches[0].dependent, "starts with a dependent launch");

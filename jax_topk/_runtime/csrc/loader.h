@@ -107,7 +107,8 @@ inline const Loaded& Load(const Program& program) {
     Loaded loaded{&VariantForDevice(program, kernel), {}};
     for (const Image& image : loaded.variant->images) {
       auto load = [&] { return LoadFunction(image, loaded.variant->capability >= 90); };
-      loaded.functions.push_back(functions.Get(std::tuple(id, std::string_view(image.digest)), load));
+      loaded.functions.push_back(
+          functions.Get(std::tuple(id, std::string_view(image.digest)), load));
     }
     return loaded;
   });

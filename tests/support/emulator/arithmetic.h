@@ -6,7 +6,7 @@
 
 #include "ptx.h"
 
-#define FORMULA(expression)                                                             \
+#define FORMULA(expression)                                                              \
   Formula([=]([[maybe_unused]] Word a, [[maybe_unused]] Word b, [[maybe_unused]] Word c, \
               [[maybe_unused]] Word d) -> Word { return expression; })
 
@@ -34,7 +34,8 @@ inline Word ToHalf(float value, bool brain) {
   if (brain) return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   float size = std::min(std::fabs(value), 65536.0f);
   int exponent = std::max(std::ilogb(size), -14);
-  return (bits >> 16 & 0x8000) | (((exponent + 14) << 10) + std::lrint(std::ldexp(size, 10 - exponent)));
+  return (bits >> 16 & 0x8000) |
+         (((exponent + 14) << 10) + std::lrint(std::ldexp(size, 10 - exponent)));
 }
 
 struct Type {
@@ -81,7 +82,8 @@ inline Formula Conversion(const Instruction& it, Type from) {
   if (!to.is_float && from.is_float && (it.Has("rzi") || it.Has("rni"))) {
     long double most = to.Cut(-1) >> to.is_signed, least = to.is_signed ? -most - 1 : 0;
     auto round = it.Has("rzi") ? truncl : rintl;
-    return FORMULA(std::isnan(Float(a)) ? 0 : to.Cut(__int128(std::clamp(round(Float(a)), least, most))));
+    return FORMULA(
+        std::isnan(Float(a)) ? 0 : to.Cut(__int128(std::clamp(round(Float(a)), least, most))));
   }
   return to.is_float || from.is_float ? nullptr : FORMULA(to.Cut(from(a)));
 }

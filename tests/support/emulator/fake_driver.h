@@ -111,7 +111,8 @@ int cuFuncSetAttribute(Function* function, int attribute, int value) {
   return function->attributes[attribute] = value, Status(__func__);
 }
 
-int cuLaunchKernelEx(const jax_topk::LaunchConfig* config, Function* function, void** values, void**) {
+int cuLaunchKernelEx(const jax_topk::LaunchConfig* config, Function* function, void** values,
+                     void**) {
   Logs() ? Log(*function, *config, values) : CheckAndRun(*function, *config, values);
   return Status(__func__);
 }

@@ -40,7 +40,8 @@ inline void RunGrid(const Code& code, const jax_topk::LaunchConfig& config, int 
       Register* mine = &registers[i * slots];
       auto set = [&](const std::string& name, auto value) {
         auto found = code.slots.find(name);
-        if (found != code.slots.end()) FOR_LANES(~0u) mine[found->second][lane] = value(lane);
+        if (found != code.slots.end())
+          FOR_LANES (~0u) mine[found->second][lane] = value(lane);
       };
       for (auto [slot, value] : code.constants) mine[slot].fill(value);
       for (size_t at = 0; at < arguments.size(); ++at) {

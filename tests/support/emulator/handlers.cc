@@ -25,14 +25,16 @@ static ffi::Error Execute(ffi::RemainingArgs operands, ffi::RemainingRets result
     for (size_t i = operands.size(); i < emulator::global_spans.size(); ++i) {
       std::memset(emulator::global_spans[i].start, 0xA5, emulator::global_spans[i].bytes);
     }
-    const jax_topk::Variant& variant = jax_topk::VariantForDevice(program, program.variants[0].images[0].name);
+    const jax_topk::Variant& variant =
+        jax_topk::VariantForDevice(program, program.variants[0].images[0].name);
     for (const jax_topk::Plan& plan : variant.plans) {
       for (const jax_topk::Launch& launch : plan.launches) {
         emulator::argument_counts[variant.images[launch.image].name] = launch.arguments.size();
       }
     }
   });
-  return error.failure() ? error : jax_topk::Execute<kFormat>(nullptr, operands, results, attributes);
+  return error.failure() ? error
+                         : jax_topk::Execute<kFormat>(nullptr, operands, results, attributes);
 }
 
 static auto Binding() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs(); }

@@ -10,7 +10,7 @@ constexpr int kLanes = 32, kExited = INT32_MAX;
 using Register = std::array<Word, kLanes>;
 enum class State { kRunning, kAtBlockBarrier, kAtClusterBarrier, kDone };
 
-#define FOR_LANES(mask) \
+#define FOR_LANES(mask)                     \
   for (int lane = 0; lane < kLanes; ++lane) \
     if ((mask) >> lane & 1)
 
@@ -28,7 +28,7 @@ struct Warp {
       int at = kExited;
       uint32_t active = 0;
       for (int place : places) at = place > after ? std::min(at, place) : at;
-      FOR_LANES(~0u) active |= uint32_t(places[lane] == at) << lane;
+      FOR_LANES (~0u) active |= uint32_t(places[lane] == at) << lane;
       if (at == kExited) {
         if (~active) Fail("some lanes wait in a collective that the others never reach");
         state = State::kDone;
@@ -52,29 +52,33 @@ struct Warp {
   bool Step(const Instruction& it, uint32_t active) {
     const std::vector<Operand>& operands = it.operands;
     uint32_t mask = active;
-    if (it.guard.slot >= 0) FOR_LANES(active) mask ^= uint32_t(!Read(it.guard, lane)) << lane;
+    if (it.guard.slot >= 0)
+      FOR_LANES (active) mask ^= uint32_t(!Read(it.guard, lane)) << lane;
     const std::string& name = it.parts[0];
     if (it.formula) {
-      auto in = [&](size_t i, int lane) { return i < operands.size() ? Read(operands[i], lane) : 0; };
-      FOR_LANES(mask) {
-        registers[operands[0].slot][lane] = it.formula(in(1, lane), in(2, lane), in(3, lane), in(4, lane));
-      }
+      auto in = [&](size_t i) {
+        return registers[operands[i < operands.size() ? i : 0].slot].data();
+      };
+      Word *out = in(0), *a = in(1), *b = in(2), *c = in(3), *d = in(4);
+      FOR_LANES (mask)
+        out[lane] = it.formula(a[lane], b[lane], c[lane] ^ operands.back().negated, d[lane]);
     } else if (name == "bra" || name == "ret") {
-      FOR_LANES(mask) places[lane] = name == "ret" ? kExited : Read(operands[0], lane);
+      FOR_LANES (mask) places[lane] = name == "ret" ? kExited : Read(operands[0], lane);
       active &= ~mask;
     } else if (name == "shfl" || name == "vote" || name == "redux" || name.rfind("bar", 0) == 0) {
       if (~active) return false;
       name[0] == 'b' ? Barrier(it) : AcrossLanes(it);
     } else if (name == "mov") {
       int half = Type(it.parts.back()).bits / 2;
-      FOR_LANES(mask) {
+      FOR_LANES (mask) {
         Word whole = Read(operands[2], lane);
-        for (int i : {0, 1}) registers[operands[i].slot][lane] = (whole >> i * half) % (Word(1) << half);
+        for (int i : {0, 1})
+          registers[operands[i].slot][lane] = (whole >> i * half) % (Word(1) << half);
       }
     } else if (!operands.empty()) {
       Memory(it, mask);
     }
-    FOR_LANES(active)++ places[lane];
+    FOR_LANES (active) ++places[lane];
     return true;
   }
 
@@ -87,29 +91,32 @@ struct Warp {
     bool reports_range = it.operands.size() == 6;
     const std::string& mode = it.parts[2];
     Register values, &results = registers[it.operands[0].slot];
-    FOR_LANES(~0u) values[lane] = Read(it.operands[1 + reports_range], lane);
+    FOR_LANES (~0u) values[lane] = Read(it.operands[1 + reports_range], lane);
     if (it.parts[0] == "shfl") {
-      FOR_LANES(~0u) {
+      FOR_LANES (~0u) {
         int step = Read(it.operands[2 + reports_range], lane) % kLanes;
-        int from = mode[0] == 'b' ? lane ^ step : mode[0] == 'i' ? step : lane + (mode[0] == 'u' ? -step : step);
+        int from = mode[0] == 'b'   ? lane ^ step
+                   : mode[0] == 'i' ? step
+                                    : lane + (mode[0] == 'u' ? -step : step);
         bool in_range = 0 <= from && from < kLanes;
         results[lane] = values[in_range ? from : lane];
         if (reports_range) registers[it.operands[1].slot][lane] = in_range;
       }
     } else if (it.parts[0] == "vote") {
       uint32_t votes = 0;
-      FOR_LANES(~0u) votes |= values[lane] << lane;
+      FOR_LANES (~0u) votes |= values[lane] << lane;
       results.fill(mode == "ballot" ? votes : mode == "any" ? votes != 0 : votes == ~0u);
     } else {
       Word total = values[0];
-      FOR_LANES(~1u) total = Combine(it, mode, total, values[lane]);
+      FOR_LANES (~1u) total = Combine(it, mode, total, values[lane]);
       results.fill(total);
     }
   }
 
   static Word Combine(const Instruction& it, const std::string& how, Word a, Word b) {
     Type type(it.parts.back());
-    if (how == "min" || how == "max") return type.Cut((type(a) < type(b)) == (how == "min") ? a : b);
+    if (how == "min" || how == "max")
+      return type.Cut((type(a) < type(b)) == (how == "min") ? a : b);
     if (how != "add" && how != "or") Fail("unknown reduction");
     return type.Cut(how == "add" ? a + b : a | b);
   }
@@ -124,17 +131,19 @@ struct Warp {
   void Memory(const Instruction& it, uint32_t mask) {
     const std::string& name = it.parts[0];
     const std::vector<Operand>& operands = it.operands;
-    bool global = it.Has("global"), is_atom = name == "atom";
-    size_t count = operands.size() - 1, size = name == "cp" || name == "prefetch" ? 1 : Type(it.parts.back()).bits / 8;
+    bool global = it.Has("global"), is_atom = name == "atom", is_load = name == "ld",
+         is_store = name == "st";
+    size_t count = operands.size() - 1,
+           size = name == "cp" || name == "prefetch" ? 1 : Type(it.parts.back()).bits / 8;
     for (int lane = kLanes - 1; lane >= 0; --lane) {  // The order of arrival must not matter.
       auto in = [&](size_t i) { return Read(operands[i], lane); };
       if (!(mask >> lane & 1)) continue;
-      if (name == "ld") {
+      if (is_load) {
         char* place = At(global, in(count), size * count, kRead);
         for (size_t i = 0; i < count; ++i) {
           std::memcpy(&(registers[operands[i].slot][lane] = 0), place + i * size, size);
         }
-      } else if (name == "st") {
+      } else if (is_store) {
         char* place = At(global, in(0), size * count, kWrite);
         for (size_t i = 0; i < count; ++i) {
           std::memcpy(place + i * size, &registers[operands[i + 1].slot][lane], size);
