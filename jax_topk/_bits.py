@@ -13,19 +13,19 @@ def is_floating(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
 
-def _limits(dtype: Any) -> Any:
+def limits(dtype: Any) -> Any:
     return jnp.finfo(dtype) if is_floating(dtype) else jnp.iinfo(dtype)
 
 
 def _whole_bytes(dtype: Any) -> Any:
     """`dtype`, or if it has under 8 bits, a wider one that holds all its values."""
-    if dtype != jnp.bool and _limits(dtype).bits >= 8:
+    if dtype != jnp.bool and limits(dtype).bits >= 8:
         return dtype
     return jnp.dtype(jnp.bfloat16 if is_floating(dtype) else jnp.int8)
 
 
 def _has_sign(dtype: Any) -> bool:
-    return float(_limits(dtype).min) < 0
+    return float(limits(dtype).min) < 0
 
 
 def flip_sign(bits: Array) -> Array:
@@ -35,8 +35,8 @@ def flip_sign(bits: Array) -> Array:
 
 def ordered(bits: Array) -> Array:
     """Maps IEEE total order to signed integer order. It is its own inverse."""
-    limits = jnp.iinfo(bits.dtype)
-    return bits ^ ((bits >> (limits.bits - 1)) & limits.max)
+    info = jnp.iinfo(bits.dtype)
+    return bits ^ ((bits >> (info.bits - 1)) & info.max)
 
 
 def encode(x: Array) -> Array:

@@ -82,10 +82,12 @@ def shards(axis_name: Hashable | None) -> int:
         ) from error
 
 
-def count(k: Any, n: int) -> int:
-    """Checks k against the length of the axis."""
+def count(k: Any, n: int, has_ranges: bool) -> int:
+    """Checks k against the length of the axis, which it may exceed if there are ranges."""
     k = k if jax.export.is_symbolic_dim(k) else static_integer("k", k)
-    if not 0 <= k <= n:
+    if has_ranges and k < 0:
+        raise ValueError(f"k must be at least 0, but is {k}")
+    if not has_ranges and not 0 <= k <= n:
         raise ValueError(f"k must be from 0 to the axis's length, {n}, but is {k}")
     if not jax.export.is_symbolic_dim(n) and n > _LONGEST:
         raise ValueError(f"the axis can be 2**31 long, for int32 indices, but its length is {n}")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_topk import _checks
+from jax_topk import _checks, _ranges
 from jax_topk._ops import sharding
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._ops.selection import Options
@@ -23,6 +23,8 @@ def topk(
     axis: int = -1,
     mode: Literal["largest", "smallest"] = "largest",
     sorted: bool = True,
+    lengths: ArrayLike | None = None,
+    starts: ArrayLike | None = None,
     select_by: ArrayLike | None = None,
     axis_name: Hashable | None = None,
     forward_mode: bool = False,
@@ -35,12 +37,19 @@ def topk(
 
     Args:
       x: An array of any real dtype, with at least one axis.
-      k: How many to select: a static integer from 0 to the axis's length.
+      k: How many to select: a static integer from 0 to the axis's length, or of any size with
+        `lengths` or `starts`.
       softmax: Return the softmax over the k winners instead of their values. It is computed in
         float32 (float64 for float64) and rounded once to `x.dtype`.
       axis: The axis to select along.
       mode: `"smallest"` selects the smallest, in ascending order.
-      sorted: If false, the winners may come in any order, but the same on every run.
+      sorted: If false, the winners may come in any order, but the same on every run. It is
+        much faster for a large k.
+      lengths: How many elements of each row take part: an integer, or an integer array that
+        broadcasts to the shape of `x` without `axis`. It may be traced. If a row has fewer than k,
+        the rest have index -1 and the value that ranks last, or a softmax weight of 0.
+      starts: The first element of each row that takes part, given like `lengths`. Indices still
+        count from 0.
       select_by: Rank by this array, of the shape of `x`, and take the values from `x`. It gets
         no gradient.
       axis_name: In `shard_map` or `vmap`, the named axis that `axis` is split over. Indices are
@@ -58,10 +67,12 @@ def topk(
     """
     x = _checks.real_array("x", x)
     axis = _checks.axis_of(x, axis)
-    k = _checks.count(k, x.shape[axis] * _checks.shards(axis_name))
+    n, rows = x.shape[axis] * _checks.shards(axis_name), x.shape[:axis] + x.shape[axis + 1 :]
+    ranges = _ranges.checked(starts, lengths, rows, n)
+    k = _checks.count(k, n, ranges.given)
     _checks.one_of("mode", mode, ("largest", "smallest"))
     _checks.one_of("implementation", implementation, (None, "cuda", "xla"))
-    _checks.flag("sorted", sorted)  # Sorted is one of the orders that False allows.
+    sorted = _checks.flag("sorted", sorted)
     if _checks.flag("softmax", softmax) and not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"softmax=True needs a floating-point x, but x is {x.dtype}")
     if select_by is not None:
@@ -70,14 +81,20 @@ def topk(
             raise ValueError(f"select_by must have x's shape, {x.shape}, but has {select_by.shape}")
     forward_mode = _checks.flag("forward_mode", forward_mode)
     dispatch = Dispatch.here(implementation, x)
-    options = Options(k, bool(softmax), mode == "smallest", forward_mode, dispatch)
-    return _along_axis(options, axis, axis_name, x, select_by)
+    options = Options(k, bool(softmax), mode == "smallest", sorted, forward_mode, dispatch)
+    return _along_axis(options, axis, axis_name, x, select_by, ranges)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _along_axis(
-    options: Options, axis: int, axis_name: Hashable | None, x: Array, select_by: Array | None
+    options: Options,
+    axis: int,
+    axis_name: Hashable | None,
+    x: Array,
+    select_by: Array | None,
+    ranges: _ranges.Ranges,
 ) -> tuple[Array, Array]:
     x, select_by = jax.tree.map(lambda array: jnp.moveaxis(array, axis, -1), (x, select_by))
-    values, indices = sharding.topk(options, axis_name, x, select_by)
+    ranges = jax.tree.map(lambda array: array[..., None], ranges)
+    values, indices = sharding.topk(options, axis_name, x, select_by, ranges)
     return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis)

@@ -8,13 +8,14 @@ from typing import Any
 import jax
 from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jax_topk._runtime import custom_call
 from jax_topk._runtime.custom_call import Column
 from jax_topk._runtime.manifest import NoKernel
 
 Arrays = Sequence[Array]
+Launch = Callable[..., Arrays]  # `custom_call.launch`, for the call that is being lowered.
 ALL: list["Operation"] = []
 
 
@@ -67,6 +68,17 @@ class Operation:
             )
 
         ad.primitive_transposes[self.primitive] = by_position
+
+    def define_pruning(self, rule: Callable[[Any, Sequence[bool]], Any]) -> None:
+        """`rule(options, whether each result is used)` gives the options that suffice."""
+
+        def prune(used: Sequence[bool], equation: Any) -> tuple[list[bool], Any]:
+            params = {**equation.params, "options": rule(equation.params["options"], used)}
+            return [any(used)] * len(equation.invars), equation.replace(params=params) if any(
+                used
+            ) else None
+
+        partial_eval.dce_rules[self.primitive] = prune
 
     def _run_eagerly(self, *operands: Array, **params: Any) -> Arrays:
         with jax.disable_jit(False):

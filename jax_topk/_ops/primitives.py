@@ -5,7 +5,7 @@ indices. The transpose of that, `scatter`, spreads a cotangent into a dense grad
 a softmax, `pick` and `scatter` take its `weights` and apply its Jacobian too.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,22 +15,16 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import ad
 
-from jax_topk import _bits, _plans
+from jax_topk import _plans
+from jax_topk._ops import forward
 from jax_topk._ops.fallback import Dispatch
-from jax_topk._ops.operation import Arrays, Operation
-from jax_topk._plans import FLOATS, Problem
+from jax_topk._ops.forward import Selection
+from jax_topk._ops.operation import Arrays, Launch, Operation
+from jax_topk._plans import Problem
 from jax_topk._reference import plain
 from jax_topk._runtime.custom_call import Column
 
 CHECKPOINT_NAME = "jax_topk"
-Launch = Callable[..., Arrays]  # `custom_call.launch`, for the call that is being lowered.
-
-
-class Selection(NamedTuple):
-    k: int
-    softmax: bool
-    smallest: bool
-    dispatch: Dispatch
 
 
 class Dense(NamedTuple):
@@ -38,61 +32,55 @@ class Dense(NamedTuple):
 
     n: int
     dispatch: Dispatch
-
-
-def _winners(options: Selection, x: Any) -> list[Column]:
-    return [Column("values", options.k), Column("indices", options.k, jnp.int32)]
-
-
-def _select_plainly(options: Selection, platform: str | None, x: Array) -> Arrays:
-    values, indices = plain.topk(x, options.k, options.smallest, platform)
-    return [plain.normalize(values) if options.softmax else values, indices]
-
-
-def _select_on_kernels(options: Selection, launch: Launch, x: Array) -> Arrays:
-    """A dtype that the kernels lack ranks as the float with the same order."""
-    native = x.dtype.name in FLOATS
-    ranked = x if native else _bits.encode(x)
-    dtype = _plans.ranking_dtype(x.dtype.name, ranked.dtype.itemsize)
-    problem = Problem(dtype, x.shape[-1], options.k, native and options.softmax, options.smallest)
-    values, indices = launch(partial(_plans.select, problem), _winners(options, x), x=ranked)
-    if not native:
-        values = _bits.decode(values, x.dtype)
-        values = plain.normalize(values) if options.softmax else values
-    return [values, indices]
+    gaps: bool = False  # Whether an index may be -1, for a missing winner.
 
 
 def _picked(_: Dense, indices: Any, **__: Any) -> list[Column]:
     return [Column("picked", indices.shape[-1])]
 
 
-def _pick(_: Dense, __: Any, dense: Array, indices: Array, weights: Array | None = None) -> Arrays:
-    return [plain.through_softmax(plain.gather(dense, indices), weights)]
+def _pick(
+    options: Dense, _: Any, dense: Array, indices: Array, weights: Array | None = None
+) -> Arrays:
+    return [plain.through_softmax(plain.gather(dense, indices, options.gaps), weights)]
 
 
 def _gradient(options: Dense, **_: Any) -> list[Column]:
     return [Column("gradient", options.n)]
 
 
+def _before_softmax(
+    options: Dense, cotangent: Array, indices: Array, weights: Array | None
+) -> Array:
+    return plain.through_softmax(
+        jnp.where(indices < 0, 0, cotangent) if options.gaps else cotangent, weights
+    )
+
+
 def _scatter_plainly(
     options: Dense, _: str | None, cotangent: Array, indices: Array, weights: Array | None = None
 ) -> Arrays:
-    return [plain.scatter(plain.through_softmax(cotangent, weights), indices, options.n)]
+    sparse = _before_softmax(options, cotangent, indices, weights)
+    return [plain.scatter(sparse, indices, options.n, options.gaps)]
 
 
 def _scatter_on_kernels(
     options: Dense, launch: Launch, cotangent: Array, indices: Array, weights: Array | None = None
 ) -> Arrays:
     dtype = cotangent.dtype
-    if dtype.itemsize == 1:  # bfloat16 holds every narrower float.
-        cotangent, weights = plain.through_softmax(cotangent, weights).astype(jnp.bfloat16), None
-    problem = Problem(cotangent.dtype.name, options.n, indices.shape[-1], weights is not None)
+    narrow, k = dtype.itemsize == 1, indices.shape[-1]
+    _plans.check_fixed(options.n, k)
+    if weights is not None and (narrow or k > _plans.MOST_IN_BLOCK):
+        cotangent, weights = _before_softmax(options, cotangent, indices, weights), None
+    if narrow:  # bfloat16 holds every narrower float.
+        cotangent = cotangent.astype(jnp.bfloat16)
+    problem = Problem(cotangent.dtype.name, options.n, k, weights is not None)
     operands = {"cotangent": cotangent, "indices": indices, "weights": weights}
     (gradient,) = launch(partial(_plans.scatter, problem), _gradient(options), **operands)
     return [gradient.astype(dtype)]
 
 
-select = Operation("jax_topk", _winners, _select_plainly, _select_on_kernels)
+select = Operation("jax_topk", forward.results, forward.plainly, forward.on_kernels)
 pick = Operation("jax_topk_pick", _picked, _pick)
 scatter = Operation("jax_topk_scatter", _gradient, _scatter_plainly, _scatter_on_kernels)
 
@@ -113,7 +101,8 @@ def _select_jvp(
     values, indices = named_select(options, **primals)
     tangent: Any = _zero_tangent(values)
     if not isinstance(tangents["x"], ad.Zero):
-        dense = Dense(primals["x"].shape[-1], options.dispatch.quiet())
+        gaps = "starts" in primals or "lengths" in primals
+        dense = Dense(primals["x"].shape[-1], options.dispatch.quiet(), gaps)
         weights = values if options.softmax else None
         (tangent,) = pick(dense, dense=tangents["x"], indices=indices, weights=weights)
     return [values, indices], [tangent, _zero_tangent(indices)]
@@ -130,6 +119,8 @@ def _linear_jvp(
     (tangent,) = operation(options, **{**primals, linear: ad.instantiate_zeros(tangents[linear])})
     if "weights" in primals and not isinstance(tangents["weights"], ad.Zero):
         indices, sparse = primals["indices"], primals[linear]
+        if operation is scatter:
+            sparse = _before_softmax(options, sparse, indices, None)
         if operation is pick:
             (sparse,) = pick(options, dense=sparse, indices=indices)
         jacobian = partial(plain.through_softmax, sparse)
@@ -148,6 +139,11 @@ def _scatter_transpose(options: Dense, dense: Array, /, cotangent: Any, **fixed:
     return pick(options, dense=dense, **fixed)[0]
 
 
+def _skip_unused_values(options: Selection, used: Sequence[bool]) -> Selection:
+    return options._replace(wants_values=options.wants_values and used[0])
+
+
+select.define_pruning(_skip_unused_values)
 select.define_jvp(_select_jvp)
 pick.define_jvp(partial(_linear_jvp, pick, "dense"))
 scatter.define_jvp(partial(_linear_jvp, scatter, "cotangent"))

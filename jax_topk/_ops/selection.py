@@ -1,7 +1,6 @@
 """Top-k along an unsharded last axis, joined to the backward kernel by a `jax.custom_vjp`."""
 
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jax import Array
 from jax_topk import _bits
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._ops.primitives import Dense, Selection, named_select, pick, scatter
+from jax_topk._ranges import Ranges
 from jax_topk._reference import plain
 
 Winners = tuple[Array, Array]  # Values and indices.
@@ -19,34 +19,39 @@ class Options(NamedTuple):
     k: int
     softmax: bool
     smallest: bool
+    sorted: bool
     forward_mode: bool
     dispatch: Dispatch
 
 
-def _winners(options: Options, x: Array, indices: Array | None) -> Winners:
+def _winners(
+    options: Options, dense: Dense, x: Array, indices: Array | None, ranges: Ranges
+) -> Winners:
     if indices is None:
-        selection = Selection(options.k, options.softmax, options.smallest, options.dispatch)
-        return named_select(selection, x=x)
-    (values,) = pick(Dense(x.shape[-1], options.dispatch), dense=x, indices=indices)
-    return (plain.normalize(values) if options.softmax else values), indices
+        k, softmax, smallest, sorted, _, dispatch = options
+        return named_select(
+            Selection(k, softmax, smallest, sorted, dispatch), x=x, **ranges._asdict()
+        )
+    (values,) = pick(dense, dense=x, indices=indices)
+    return plain.finish(
+        values, indices if dense.gaps else None, options.softmax, options.smallest
+    ), indices
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _winners_with_vjp(options: Options, _: Dense, x: Array, indices: Array | None) -> Winners:
-    return _winners(options, x, indices)
+_winners_with_vjp = jax.custom_vjp(_winners, nondiff_argnums=(0, 1))
 
 
 def _forward(
-    options: Options, _: Dense, x: Array, indices: Array | None
+    options: Options, dense: Dense, *arrays: Any
 ) -> tuple[Winners, dict[str, Array | None]]:
-    values, indices = _winners(options, x, indices)
+    values, indices = _winners(options, dense, *arrays)
     return (values, indices), {"indices": indices, "weights": values if options.softmax else None}
 
 
 def _backward(
     _: Options, dense: Dense, saved: dict[str, Array | None], cotangents: Winners
-) -> tuple[Array, None]:
-    return scatter(dense, cotangent=cotangents[0], **saved)[0], None
+) -> tuple[Array, None, None]:
+    return scatter(dense, cotangent=cotangents[0], **saved)[0], None, None
 
 
 _winners_with_vjp.defvjp(_forward, _backward)
@@ -57,11 +62,24 @@ def varying_with(array: Array, other: Array) -> Array:
     return jnp.where(True, array, jnp.zeros_like(other, array.dtype, shape=()))  # It folds away.
 
 
-def topk(options: Options, x: Array, indices: Array | None = None) -> Winners:
-    """Selects from `x`, or takes the winners at `indices` if another array has chosen them."""
-    dispatch = options.dispatch.quiet()
-    if indices is not None:
-        x, indices, dispatch = varying_with(x, indices), varying_with(indices, x), options.dispatch
-    if options.forward_mode or not _bits.is_floating(x.dtype):
-        return _winners(options, x, indices)
-    return _winners_with_vjp(options, Dense(x.shape[-1], dispatch), x, indices)
+def _run(
+    options: Options, dense: Dense, x: Array, indices: Array | None, ranges: Ranges
+) -> Winners:
+    directly = options.forward_mode or not _bits.is_floating(x.dtype)
+    return (_winners if directly else _winners_with_vjp)(options, dense, x, indices, ranges)
+
+
+def topk(options: Options, x: Array, ranges: Ranges) -> Winners:
+    """The ranges must have the leading axes of x, and their sharding."""
+    for array in jax.tree.leaves(ranges):
+        x = varying_with(x, array)
+    ranges = jax.tree.map(lambda array: varying_with(array, x), ranges)
+    return _run(
+        options, Dense(x.shape[-1], options.dispatch.quiet(), ranges.given), x, None, ranges
+    )
+
+
+def take(options: Options, x: Array, indices: Array, gaps: bool) -> Winners:
+    """The winners of x that another array has chosen. With `gaps`, an index may be -1."""
+    x, indices = varying_with(x, indices), varying_with(indices, x)
+    return _run(options, Dense(x.shape[-1], options.dispatch, gaps), x, indices, Ranges())

@@ -18,23 +18,25 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax_topk import _bits
 from jax_topk._ops import selection
 from jax_topk._ops.selection import Options, Winners
+from jax_topk._ranges import Ranges
 
 Join = Callable[[Array], Array]  # Puts the shards' last axes side by side. It is linear.
 
 
 def topk(
-    options: Options, axis_name: Hashable | None, x: Array, select_by: Array | None
+    options: Options, axis_name: Hashable | None, x: Array, select_by: Array | None, ranges: Ranges
 ) -> Winners:
     x = _plainly_sharded(x)
     if select_by is not None:
         select_by = _plainly_sharded(lax.stop_gradient(select_by))
     if axis_name is None:
-        return _by_type(options, x, select_by)
+        return _by_type(options, x, select_by, ranges)
     if options.k == 0:  # Empty collectives crash XLA.
         shape = (*x.shape[:-1], 0)
         return jnp.zeros(shape, x.dtype), jnp.zeros(shape, jnp.int32)
     start = lax.axis_index(axis_name) * x.shape[-1]
-    return _in_two_rounds(options, partial(_sum_of_slots, axis_name), start, x, select_by)
+    ranges = _within_shard(ranges, start, x.shape[-1], lax.axis_size(axis_name))
+    return _in_two_rounds(options, partial(_sum_of_slots, axis_name), start, x, select_by, ranges)
 
 
 def _spec(array: Array) -> tuple[Any, ...]:
@@ -57,22 +59,42 @@ def _plainly_sharded(array: Array) -> Array:
     return _reshard(array, _sharding(array, *_spec(array)))
 
 
-def _by_type(options: Options, x: Array, select_by: Array | None) -> Winners:
+def _beside(x: Array, array: Array) -> Array:
+    """Broadcasts an array with a last axis of one to the rows of x, sharded as they are."""
+    array = lax.expand_dims(_plainly_sharded(array), range(x.ndim - array.ndim))
+    wanted = [axes if size != 1 else None for axes, size in zip(_spec(x), array.shape, strict=True)]
+    if any(_spec(x)) or any(_spec(array)):
+        array = _reshard(array, _sharding(x if any(_spec(x)) else array, *wanted))
+    rows = _sharding(x, *_spec(x)[:-1], None) if any(_spec(x)) else None
+    return lax.broadcast_in_dim(array, (*x.shape[:-1], 1), range(x.ndim), out_sharding=rows)
+
+
+def _within_shard(ranges: Ranges, start: Array, width: int, shards: int) -> Ranges:
+    """Counts the ranges from a shard's first index."""
+    if not ranges.given:
+        return ranges
+    first, length = ranges.cut_to(width * shards)
+    return Ranges(first - start, length)
+
+
+def _by_type(options: Options, x: Array, select_by: Array | None, ranges: Ranges) -> Winners:
     """Splits the work as the arrays' types say that they are split."""
     if _spec(x)[-1] is not None:
-        return _over_explicit_axis(options, x, select_by)
+        return _over_explicit_axis(options, x, select_by, ranges)
     if select_by is None:
-        return selection.topk(options, x)
+        return selection.topk(options, x, jax.tree.map(partial(_beside, x), ranges))
     ranking = options._replace(softmax=False, forward_mode=True)
-    _, indices = _by_type(ranking, select_by, None)
+    _, indices = _by_type(ranking, select_by, None, ranges)
     sharded = x if any(_spec(x)) else indices
     x, indices = (_reshard(it, _sharding(sharded, *_spec(sharded))) for it in (x, indices))
     if x.dtype == select_by.dtype:  # Otherwise the gradient can lack a kernel that the ranking has.
         options = options._replace(dispatch=options.dispatch.quiet())
-    return selection.topk(options, x, indices)
+    return selection.take(options, x, indices, ranges.given)
 
 
-def _over_explicit_axis(options: Options, x: Array, select_by: Array | None) -> Winners:
+def _over_explicit_axis(
+    options: Options, x: Array, select_by: Array | None, ranges: Ranges
+) -> Winners:
     """The shards become one more leading axis, and joining them is a change of sharding."""
     *batch, axes = _spec(x)
     if options.k == 0:  # Empty collectives crash XLA. The sum gives the type, and is never run.
@@ -91,23 +113,36 @@ def _over_explicit_axis(options: Options, x: Array, select_by: Array | None) -> 
         return whole.reshape(*array.shape[:-2], shards * array.shape[-1])
 
     starts = width * jnp.arange(shards, dtype=jnp.int32)[:, None]
-    return _in_two_rounds(options, join, starts, *jax.tree.map(split, (x, select_by)))
+    ranges = jax.tree.map(lambda array: _beside(x, array)[..., None], ranges)
+    x, select_by = jax.tree.map(split, (x, select_by))
+    return _in_two_rounds(
+        options, join, starts, x, select_by, _within_shard(ranges, starts, width, shards)
+    )
 
 
 def _in_two_rounds(
-    options: Options, join: Join, start: Array, x: Array, select_by: Array | None
+    options: Options, join: Join, start: Array, x: Array, select_by: Array | None, ranges: Ranges
 ) -> Winners:
     local = options._replace(k=min(options.k, x.shape[-1]), softmax=False)
-    values, indices = _by_type(local, x, select_by)
+    values, indices = _by_type(local, x, select_by, ranges)
     quiet = options._replace(dispatch=options.dispatch.quiet())
     if select_by is not None:
-        select_by = _join_bits(join, _take(quiet, select_by, indices))
-    values, places = _by_type(quiet, _join_bits(join, values), select_by)
-    return values, _take(quiet, join(indices + start), places)
+        select_by = _join_bits(join, _take(quiet, select_by, jnp.maximum(indices, 0)))
+    values, indices = _join_bits(join, values), join(jnp.where(indices < 0, -1, indices + start))
+    if ranges.given:  # The missing candidates move to the end, and out of the second round's range.
+        real = indices >= 0
+        ranges = Ranges(lengths=real.sum(axis=-1, keepdims=True, dtype=jnp.int32))
+        in_order = Options(real.shape[-1], False, False, True, True, quiet.dispatch)
+        _, order = _by_type(in_order, real, None, Ranges())
+        values, indices, select_by = jax.tree.map(
+            lambda it: _take(quiet, it, order), (values, indices, select_by)
+        )
+    values, places = _by_type(quiet, values, select_by, ranges)
+    return values, jnp.where(places < 0, -1, _take(quiet, indices, jnp.maximum(places, 0)))
 
 
 def _take(options: Options, array: Array, indices: Array) -> Array:
-    """The entries at `indices`, of an array that needs no gradient and is split in any way."""
+    """The entries at `indices`. An array whose last axis is split gets no gradient."""
     if _spec(array)[-1] is not None:
         # One shard has each entry, so a sum finds it.
         bits = _bits.encode(array)
@@ -115,7 +150,9 @@ def _take(options: Options, array: Array, indices: Array) -> Array:
         places = jnp.indices(indices.shape, sparse=True)[:-1]
         return _bits.decode(bits.at[(*places, indices)].get(out_sharding=out), array.dtype)
     array = _reshard(array, _sharding(indices, *_spec(indices)))
-    return selection.topk(options._replace(softmax=False, forward_mode=True), array, indices)[0]
+    return selection.take(
+        options._replace(softmax=False, forward_mode=True), array, indices, False
+    )[0]
 
 
 def _sum_of_slots(axis_name: Hashable, x: Array) -> Array:

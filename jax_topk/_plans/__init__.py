@@ -2,15 +2,16 @@
 
 import jax
 
-from jax_topk._plans import backward, long, short
+from jax_topk._plans import backward, cut, long, short
 from jax_topk._plans.problem import FLOATS as FLOATS
+from jax_topk._plans.problem import MOST_IN_BLOCK as MOST_IN_BLOCK
 from jax_topk._plans.problem import Problem as Problem
 from jax_topk._plans.target import Target
 from jax_topk._runtime.manifest import NoKernel
 from jax_topk._runtime.program import Plan
 
-MOST_K = 4096
-_FORWARD_FAMILIES = (short, long)  # The first that has a plan serves the call.
+MOST_K = 2**31 - 1
+_FORWARD_FAMILIES = (short, cut, long)  # The first that has a plan serves the call.
 
 
 def _no_kernel_for(dtype: str) -> NoKernel:
@@ -26,23 +27,28 @@ def ranking_dtype(dtype: str, size: int) -> str:
     return "float32" if size == 4 else "bfloat16"
 
 
-def check_supported(problem: Problem) -> None:
-    n, k = problem.n, problem.k
-    if problem.dtype not in FLOATS:
-        raise _no_kernel_for(problem.dtype)
+def check_fixed(n: int, k: int) -> None:
     if jax.export.is_symbolic_dim(n) or jax.export.is_symbolic_dim(k):
         raise NoKernel(f"the kernels need a fixed length and k, but they are {n} and {k}")
-    if k > MOST_K:
-        raise NoKernel(f"the kernels take k up to {MOST_K}, but k is {k}")
+
+
+def _check_supported(problem: Problem) -> None:
+    if problem.dtype not in FLOATS:
+        raise _no_kernel_for(problem.dtype)
+    if problem.k > MOST_K:
+        raise NoKernel(f"the kernels take k up to {MOST_K}, but k is {problem.k}")
 
 
 def select(problem: Problem, target: Target, rows: int) -> Plan:
-    """The buffers are `x`, `values` and `indices`."""
-    check_supported(problem)
+    """The buffers are `x`, the problem's `ranges`, `values` and `indices`.
+
+    Past `MOST_IN_BLOCK` winners, there is neither an order nor a softmax.
+    """
+    _check_supported(problem)
     return next(filter(None, (it.plan(problem, target, rows) for it in _FORWARD_FAMILIES)))
 
 
 def scatter(problem: Problem, target: Target, rows: int) -> Plan:
     """The buffers are `cotangent`, `indices`, `weights` if there was a softmax, and `gradient`."""
-    check_supported(problem)
+    _check_supported(problem)
     return backward.plan(problem, target, rows)

@@ -1,8 +1,8 @@
-"""Plans for kernels/backward: one launch that cuts the gradient into patches."""
+"""Plans for kernels/backward: the gradient in patches, or for a large k, zeros and then winners."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from jax_topk._plans.problem import Problem, ceil_div, power_of_two
+from jax_topk._plans.problem import MOST_IN_BLOCK, Problem, ceil_div, power_of_two
 from jax_topk._plans.target import Target
 from jax_topk._runtime.program import ROWS, Arguments, Buffer, Launch, Plan
 
@@ -18,6 +18,8 @@ class Settings:
 
 
 def plan(problem: Problem, target: Target, rows: int) -> Plan:
+    if problem.k > MOST_IN_BLOCK:
+        return _fill_and_spread(problem, target, rows)
     settings = Settings(**target.settings("backward", rows, problem.row_bytes, problem.k))
     return with_settings(problem, target, rows, settings)
 
@@ -37,7 +39,9 @@ def with_settings(problem: Problem, target: Target, rows: int, settings: Setting
     period = power_of_two(max(period_rows // band_rows, kernel["burst"]) + 1) // 2
     arguments: Arguments = {
         **{name: Buffer(name) for name in ("cotangent", "indices", "gradient")},
-        **problem.arguments(kernel),
+        "n": problem.n,
+        "k": problem.k,
+        "softmax": problem.softmax_code(kernel),
         "weights": Buffer("weights" if problem.softmax else "cotangent"),
         "rows": ROWS,
         "row_shift": row_threads.bit_length() - 1,
@@ -47,3 +51,14 @@ def with_settings(problem: Problem, target: Target, rows: int, settings: Setting
         "period": period if rows > period * band_rows else 0,
     }
     return Plan([Launch(kernel, arguments, band_rows, blocks)])
+
+
+def _fill_and_spread(problem: Problem, target: Target, rows: int) -> Plan:
+    """It takes no softmax."""
+    (patches,) = plan(replace(problem, k=1), target, rows).launches
+    zeros = replace(patches, arguments={**patches.arguments, "k": 0, "period": 0})
+    kernel = target.manifest.only("spread", problem.bits)
+    blocks = ceil_div(problem.k, kernel["winners_per_block"])
+    buffers = {name: Buffer(name) for name in ("cotangent", "indices", "gradient")}
+    arguments: Arguments = {**buffers, "n": problem.n, "k": problem.k, "blocks_per_row": blocks}
+    return Plan([zeros, Launch(kernel, arguments, blocks_per_row=blocks)])

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jax_topk._plans.problem import Problem, ceil_div
@@ -38,9 +38,8 @@ def with_settings(problem: Problem, target: Target, settings: Settings) -> Plan:
     kernel = target.manifest.only("long", problem.bits, threads=settings.threads)
     pyramid, k, slack = _pyramid(problem, kernel, settings), problem.k, kernel["least_slack"]
     arguments: Arguments = {
-        **{name: Buffer(name) for name in ("x", "values", "indices")},
-        **problem.arguments(kernel),
-        "smallest": problem.smallest,
+        **problem.selection_arguments(),
+        "softmax": problem.softmax_code(kernel),
         "scratch": SCRATCH if pyramid.levels else 0,
         "scratch_pitch": sum(pyramid.levels),
         "depth": len(pyramid.levels),
@@ -64,7 +63,8 @@ def with_settings(problem: Problem, target: Target, settings: Settings) -> Plan:
 def _pyramid(problem: Problem, kernel: Kernel, settings: Settings) -> _Pyramid:
     """The fewest levels, and then the smallest groups, that leave a block few enough maxima."""
     per_chunk, most_shift = kernel["per_chunk"], kernel["most_group_shift"]
-    positions = problem.n + (per_chunk - 1 if problem.n % per_chunk else 0)  # With any skew.
+    skewed = problem.n % per_chunk or "starts" in problem.ranges
+    positions = problem.n + (per_chunk - 1 if skewed else 0)
     for depth in itertools.count(int(settings.split)):
         rounds = max(depth, 1)
         size = (settings.balance * problem.n / problem.k) ** (1 / (rounds + 1))
@@ -83,6 +83,7 @@ def _maxima(problem: Problem, target: Target, pyramid: _Pyramid, level: int) -> 
     from_x = level == len(lengths) - 1
     blocks = ceil_div(lengths[level] << pyramid.shift, kernel["chunks_per_block"])
     arguments: Arguments = {
+        **(problem if from_x else replace(problem, ranges=())).row_arguments(),
         "source": Buffer("x") if from_x else SCRATCH,
         "scratch": SCRATCH,
         "n": problem.n if from_x else lengths[level + 1],
@@ -93,6 +94,5 @@ def _maxima(problem: Problem, target: Target, pyramid: _Pyramid, level: int) -> 
         "groups": lengths[level],
         "group_shift": pyramid.shift,
         "blocks_per_row": blocks,
-        "smallest": problem.smallest,
     }
     return Launch(kernel, arguments, blocks_per_row=blocks)

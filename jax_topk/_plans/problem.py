@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 
 from jax_topk._runtime.manifest import Kernel
+from jax_topk._runtime.program import Arguments, Buffer
 
 FLOATS = {"float32": 32, "bfloat16": 16, "float16": 16}  # The kernels' dtypes, and their bits.
+RANGES = "starts", "lengths"
+MOST_IN_BLOCK = 4096  # The most winners that one block sorts, or reads for its patch.
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,10 @@ class Problem:
     k: int
     softmax: bool = False
     smallest: bool = False
+    sorted: bool = True
+    ranges: tuple[str, ...] = ()  # Which of the buffers `starts` and `lengths` there are.
+    missing: int = 0  # The bits of a missing winner's value, at the top of a signed word.
+    wants_values: bool = True
 
     @property
     def bits(self) -> int:
@@ -27,10 +34,24 @@ class Problem:
     def row_bytes(self) -> int:
         return self.n * self.element_bytes
 
-    def arguments(self, kernel: Kernel) -> dict[str, int]:
-        """What every kernel with a softmax takes."""
-        softmax = kernel["softmax_codes"][self.dtype] if self.softmax else 0
-        return {"n": self.n, "k": self.k, "softmax": softmax}
+    def softmax_code(self, kernel: Kernel) -> int:
+        return kernel["softmax_codes"][self.dtype] if self.softmax else 0
+
+    def row_arguments(self) -> Arguments:
+        """What every kernel that reads x takes."""
+        ranges = {name: Buffer(name) if name in self.ranges else 0 for name in RANGES}
+        return {**ranges, "smallest": self.smallest}
+
+    def selection_arguments(self) -> Arguments:
+        """What every kernel that writes winners takes."""
+        buffers = {name: Buffer(name) for name in ("x", "values", "indices")}
+        return {
+            **buffers,
+            **self.row_arguments(),
+            "n": self.n,
+            "k": self.k,
+            "missing": self.missing,
+        }
 
 
 def ceil_div(a: int, b: int) -> int:

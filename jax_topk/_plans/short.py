@@ -3,7 +3,7 @@
 from jax_topk._plans.problem import Problem
 from jax_topk._plans.target import Target
 from jax_topk._runtime.manifest import Kernel
-from jax_topk._runtime.program import ROWS, Arguments, Buffer, Launch, Plan
+from jax_topk._runtime.program import ROWS, Arguments, Launch, Plan
 
 
 def plan(problem: Problem, target: Target, rows: int) -> Plan | None:
@@ -20,9 +20,8 @@ def plan(problem: Problem, target: Target, rows: int) -> Plan | None:
 
 def with_kernel(problem: Problem, kernel: Kernel) -> Plan:
     arguments: Arguments = {
-        **{name: Buffer(name) for name in ("x", "values", "indices")},
-        **problem.arguments(kernel),
+        **problem.selection_arguments(),
+        "softmax": problem.softmax_code(kernel),
         "rows": ROWS,
-        "smallest": problem.smallest,
     }
     return Plan([Launch(kernel, arguments, rows_per_block=kernel["rows_per_block"])])

@@ -29,6 +29,10 @@ class Target:
         return self.manifest.architectures[self.arch]["shared_bytes"]
 
     @property
+    def has_clusters(self) -> bool:
+        return self.manifest.architectures[self.arch]["clusters"]
+
+    @property
     def multiprocessors(self) -> int:
         return _tuning(self.arch)["multiprocessors"]
 

@@ -72,10 +72,53 @@ def check_forward(
         np.testing.assert_array_equal(actual, bits(chosen), "values differ")
 
 
+def check_ranges(
+    x: Array,
+    k: int,
+    result: tuple[Any, Any],
+    starts: Any,
+    lengths: Any,
+    with_softmax: bool = False,
+    smallest: bool = False,
+) -> None:
+    """`check_forward` for each row's own range, and the missing winners after it."""
+    rows = zip(x, starts, lengths, *map(np.asarray, result), strict=True)
+    for row, start, length, values, winners in rows:
+        first = max(int(start), 0)
+        part = row[first : max(int(start) + int(length), 0)]
+        real = min(k, len(part))
+        if real:
+            check_forward(
+                part, real, (values[:real], winners[:real] - first), with_softmax, smallest
+            )
+        missing = 0 if with_softmax else np.inf if smallest else -np.inf
+        np.testing.assert_array_equal(winners[real:], -1, "a missing winner has an index")
+        np.testing.assert_array_equal(_wide(values[real:]), missing, "a missing winner has a value")
+
+
+def in_order(x: Array, result: tuple[Any, Any], smallest: bool = False) -> tuple[Array, Array]:
+    """An unsorted result as the sorted call would give it. Missing winners stay where they are."""
+    values, winners = (np.array(array).reshape(-1, array.shape[-1]) for array in result)
+    for row, row_values, row_winners in zip(
+        x.reshape(-1, x.shape[-1]), values, winners, strict=True
+    ):
+        real = np.flatnonzero(row_winners >= 0)
+        by_index = real[np.argsort(row_winners[real])]
+        order = by_index[indices(row[row_winners[by_index]], len(real), smallest)]
+        row_values[real], row_winners[real] = row_values[order], row_winners[order]
+    return values.reshape(result[0].shape), winners.reshape(result[0].shape)
+
+
 def check_backward(dense: Any, cotangent: Any, winners: Any, weights: Any = None) -> None:
     """Raises AssertionError unless `dense` is the gradient, and exactly zero off the winners."""
     dense, winners = np.asarray(dense), np.asarray(winners)
+    if (winners < 0).any():  # Missing winners get a column of their own, and no cotangent.
+        dense = np.concatenate([dense, np.zeros_like(dense[..., :1])], axis=-1)
+        cotangent = np.where(winners < 0, 0, _wide(cotangent))
     exact = gradient(cotangent, winners, dense.shape[-1], weights)
+    np.put_along_axis(
+        exact, winners, np.where(winners < 0, 0, np.take_along_axis(exact, winners, -1)), -1
+    )
     scale = 0.0 if weights is None else np.abs(_wide(cotangent)).max() * np.abs(_wide(weights))
     picked = (np.take_along_axis(array, winners, axis=-1) for array in (dense, exact))
     check_close(next(picked), next(picked), scale)

@@ -1,9 +1,11 @@
 """The same functions in plain JAX, along the last axis."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.lax import top_k  # Bound now: users may assign our functions to `jax.lax.top_k`.
 
@@ -33,6 +35,26 @@ def topk(x: Array, k: int, smallest: bool, platform: str | None) -> tuple[Array,
         keys, indices = top_k(_bits.ordered(bits), k)
         bits = _bits.ordered(keys)
     return _bits.decode(_bits.flip_sign(bits) if smallest else bits, x.dtype), indices
+
+
+def topk_in_ranges(
+    x: Array, k: int, smallest: bool, platform: str | None, first: Array, length: Array
+) -> tuple[Array, Array]:
+    """Each range moves to the start of its row, so that the padding after it loses every tie.
+
+    The values of missing winners are left to `finish`.
+    """
+    bits = _pad(_bits.encode(x), max(k - x.shape[-1], 0), 0)
+    columns = jnp.arange(bits.shape[-1], dtype=jnp.int32)
+    moved = gather(bits, jnp.where(columns < length, columns + first, -1), gaps=True)
+    last = jnp.iinfo(bits.dtype).max if smallest else -1
+    padded = lax.bitcast_convert_type(
+        jnp.where(columns < length, moved, last), f"float{8 * bits.dtype.itemsize}"
+    )
+    values, places = topk(padded, k, smallest, platform)
+    return _bits.decode(_bits.encode(values), x.dtype), jnp.where(
+        places < length, places + first, -1
+    )
 
 
 def _topk_as(bits: Array, k: int, dtype: jax.typing.DTypeLike) -> tuple[Array, Array]:
@@ -68,9 +90,30 @@ def _widen(x: Array) -> Array:
     return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
 
 
-def normalize(values: Array) -> Array:
-    """The softmax, in float32 or wider, rounded once."""
-    return jax.nn.softmax(_widen(values), axis=-1).astype(values.dtype)
+def _last(dtype: Any, smallest: bool) -> Array:
+    """The infinity that ranks last, or if the dtype has none, its extreme."""
+    if dtype == jnp.bool:
+        return jnp.array(smallest)
+    limits = _bits.limits(dtype)
+    if _bits.is_floating(dtype) and np.isinf(np.array(np.inf, np.float32).astype(dtype)):
+        return jnp.array(np.inf if smallest else -np.inf, dtype)
+    return jnp.array(limits.max if smallest else limits.min, dtype)
+
+
+def finish(values: Array, indices: Array | None, softmax: bool, smallest: bool) -> Array:
+    """Takes any softmax, in float32 or wider. Given `indices`, it fills in the missing winners."""
+    if not softmax:
+        return (
+            values
+            if indices is None
+            else jnp.where(indices < 0, _last(values.dtype, smallest), values)
+        )
+    logits = _widen(values)
+    if indices is None:
+        return jax.nn.softmax(logits).astype(values.dtype)
+    empty = indices[..., :1] < 0  # Such a row gets zeros, with no NaN on the way.
+    logits = jnp.where(empty, 0, jnp.where(indices < 0, -jnp.inf, logits))
+    return jnp.where(indices < 0, 0, jax.nn.softmax(logits)).astype(values.dtype)
 
 
 def through_softmax(vector: Array, weights: Array | None) -> Array:
@@ -81,17 +124,19 @@ def through_softmax(vector: Array, weights: Array | None) -> Array:
     return (p * (g - jnp.sum(g * p, axis=-1, keepdims=True))).astype(vector.dtype)
 
 
-def gather(x: Array, indices: Array) -> Array:
-    if indices.shape[-1] == 0:
-        return x[..., :0]
+def gather(x: Array, indices: Array, gaps: bool = False) -> Array:
+    """With `gaps`, an index of -1 gives zero."""
+    if 0 in (x.shape[-1], indices.shape[-1]):
+        return _pad(x[..., :0], indices.shape[-1], 0)
     last, batch = (x.ndim - 1,), tuple(range(x.ndim - 1))
     axes = lax.GatherDimensionNumbers((), last, last, batch, batch)
-    mode = lax.GatherScatterMode.PROMISE_IN_BOUNDS
-    return lax.gather(x, indices[..., None], axes, (1,) * x.ndim, unique_indices=True, mode=mode)
+    mode = "fill" if gaps else "promise_in_bounds"
+    how = {"unique_indices": not gaps, "mode": mode, "fill_value": np.zeros((), x.dtype).item()}
+    return lax.gather(x, indices[..., None], axes, (1,) * x.ndim, **how)
 
 
-def scatter(values: Array, indices: Array, n: int) -> Array:
+def scatter(values: Array, indices: Array, n: int, gaps: bool) -> Array:
     """The transpose of `gather`."""
     # Padding, unlike a new array, keeps the sharding and the varying axes.
     zeros = _pad(jnp.zeros_like(values), n - values.shape[-1], 0)
-    return jax.linear_transpose(lambda x: gather(x, indices), zeros)(values)[0]
+    return jax.linear_transpose(lambda x: gather(x, indices, gaps), zeros)(values)[0]

@@ -12,3 +12,12 @@ class BackwardSpec(Spec):
     kind, source = "backward", "kernels.backward.kernel:Backward"
     threads: int
     items: int  # Winners per thread.
+
+
+@dataclass(frozen=True)
+class SpreadSpec(Spec):
+    """Serves any row and any k, with no softmax."""
+
+    kind, source = "spread", "kernels.backward.spread:Spread"
+    threads: int
+    items: int

@@ -5,7 +5,8 @@
 
 A patch is a band of whole rows or one stretch of a long row, so it is contiguous in the output. It
 sits in shared memory at the same offset from a 16-byte boundary, which keeps the stores wide for
-any row length. An index outside the patch is skipped, whatever its value.
+any row length. An index outside the patch is skipped, whatever its value, and the cotangent
+of a negative one does not enter the softmax.
 """
 
 import operator
@@ -17,7 +18,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 from kernels.backward import BackwardSpec
 from kernels.device import floats
 from kernels.device.collective import WARP, reduce_threads, sync_block
-from kernels.device.flow import Vars, loop, when
+from kernels.device.flow import Vars, choose, loop, when
 from kernels.device.kernel import Kernel, Pointer
 from kernels.device.layout import Arena
 from kernels.device.scalar import below, block_index, divide, minimum, thread_index
@@ -88,6 +89,7 @@ class Backward(Kernel):
         elements = Vars([word << fmt.low_bits for word in incoming])
         for dtype in floats.if_softmax(softmax, fmt):
             g = [floats.to_float(word << fmt.low_bits, dtype) for word in incoming]
+            g = [choose(index < 0, Float32(0), it) for index, it in zip(columns, g, strict=True)]
             p = [floats.to_float(word << fmt.low_bits, dtype) for word in shares]
             result = self.through_softmax(g, p, row_shift, shared.partials)
             elements.values = [floats.from_float(value, dtype) for value in result]

@@ -18,6 +18,7 @@ class Kernel:
     fmt: Format
     threads: int
     resident_blocks: int = 0  # If set, caps the registers so that this many blocks fit on an SM.
+    has_clusters: bool = False  # The compiler sets it, from the architecture.
     kernel: Any
     layout: Any = None  # A method of an `Arena` and of any of the kernel's parameters, by name.
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from cutlass import Int32, cute
 
+from kernels.device.collective import shuffle_from
 from kernels.device.views import Item, View
 from kernels.encoding import CHUNK_BYTES
 
@@ -45,8 +46,10 @@ class Arena:
         self._ends: list[Any] = []
 
     @classmethod
-    def of_block(cls) -> "Arena":
-        return cls(Int32(cute.arch.get_dyn_smem(Int32, alignment=CHUNK_BYTES).toint()))
+    def of_block(cls, held: bool = False) -> "Arena":
+        """If `held`, the start stays in a register, where the assembler would derive it anew."""
+        start = Int32(cute.arch.get_dyn_smem(Int32, alignment=CHUNK_BYTES).toint())
+        return cls(shuffle_from(start, 0) if held else start)
 
     def take(self, item: Item, count: Any = 1) -> View:
         """The next `count` items. The regions before must keep them aligned."""

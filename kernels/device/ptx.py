@@ -113,7 +113,31 @@ def fetch_add(address: Int32, value: Int32, where: Boolean | None) -> Int32:
     return _access("atom.shared.add.s32 $0, [$1], $2;", [address, value], where, [Int32(0)])[0]
 
 
+# Clusters.
+
+
+def load_from_block(address: Int32, rank: Int32, where: Boolean) -> Int32:
+    """A shared word of another block of the cluster, or 0."""
+    theirs = _instruction("mapa.shared::cluster.u32", Int32, address, rank)
+    return _access("ld.shared::cluster.b32 $0, [$1];", [theirs], where, [Int32(0)])[0]
+
+
+def sync_cluster() -> None:
+    """A barrier that orders shared memory alone, which spares it a fence on global memory."""
+    steps = (
+        "fence.release.sync_restrict::shared::cta.cluster",
+        "barrier.cluster.arrive.relaxed",
+        "barrier.cluster.wait",
+    )
+    _access("".join(f"{step};" for step in steps), [], None)
+
+
 # Integers.
+
+
+def ones_after(count: Int32) -> Int32:
+    """All ones but the highest `count` bits. Unlike the DSL's shift, it allows 32 and more."""
+    return _instruction("shr.u32", Int32, -1, count)
 
 
 def add_where(condition: Boolean, value: Int32, amount: int) -> Int32:

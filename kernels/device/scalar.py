@@ -21,6 +21,10 @@ def below(value: Int32, limit: Int32 | int) -> Boolean:
     return Uint32(value) < Uint32(limit)
 
 
+def unsigned_minimum(a: Int32, b: Int32 | int) -> Int32:
+    return Int32(minimum(Uint32(a), Uint32(b)))
+
+
 def shift_right(value: Int32, bits: Int32 | int) -> Int32:
     """A shift that brings in zeros."""
     return Int32(Uint32(value) >> Uint32(bits))

@@ -7,7 +7,7 @@ from kernels.spec import Spec
 
 @dataclass(frozen=True)
 class LongSpec(Spec):
-    """Serves any row of 16 elements or more, and any k whose lists fit in shared memory."""
+    """Serves any row, and any k whose lists fit in shared memory."""
 
     kind, source = "long", "kernels.long.kernel:LongRows"
     threads: int

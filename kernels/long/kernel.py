@@ -36,6 +36,7 @@ from kernels.device.kernel import Kernel, Pointer
 from kernels.device.keys import element_keys
 from kernels.device.layout import Arena
 from kernels.device.ptx import join
+from kernels.device.ranges import Ranges
 from kernels.device.scalar import (
     below,
     block_index,
@@ -89,6 +90,8 @@ class LongRows(Kernel):
     def kernel(
         self,
         x: Pointer,  # (rows, n)
+        starts: Pointer,  # (rows,), or 0
+        lengths: Pointer,  # (rows,), or 0
         scratch: Pointer,  # (rows, scratch_pitch)
         values: Pointer,  # (rows, k)
         indices: Pointer,  # (rows, k)
@@ -97,6 +100,7 @@ class LongRows(Kernel):
         k: Int32,
         softmax: Int32,
         smallest: Int32,
+        missing: Int32,  # The value of a winner that a short range lacks.
         depth: Int32,  # Levels of maxima in the scratch.
         groups: Int32,  # Maxima in the coarsest level: a multiple of a chunk's elements.
         group_shift: Int32,  # A group is 2**group_shift chunks of the next level.
@@ -105,35 +109,46 @@ class LongRows(Kernel):
     ) -> None:
         fmt, item, flip = self.fmt, element(self.fmt), smallest * self.fmt.signs
         shared = self.layout(Arena.of_block(), capacity, groups, group_shift)
-        row = Row.at(fmt, View(x, item).row(block_index(), n), n, flip)
+        first, length = Ranges(starts, lengths, n).of(block_index())
+        row = Row.at(fmt, View(x, item).row(block_index(), n).at(first), length, flip)
         levels = View(scratch, item).row(block_index(), scratch_pitch)
         coarsest = Row.at(fmt, levels, Int64(groups), flip)
+        fan_shift = group_shift + fmt.chunk_shift
+        whole = row.end >> (group_shift + fan_shift * (maximum(depth, 1) - 1))  # Groups.
+        used = minimum((whole + fmt.per_chunk) & -fmt.per_chunk, groups)
 
         shared.selector.clear()
         with when(depth == 0):
-            self.take_maxima(row, groups, group_shift, shared.maxima)
+            self.take_maxima(row, used, group_shift, shared.maxima)
         with when(depth != 0):
             self.copy_maxima(coarsest, shared.maxima)
         sync_block()
 
-        bound, peak = self.extremes(shared, groups, k)
+        bound, peak = self.extremes(shared, used, whole, k)
         survivors = Survivors(shared.selector, shared.lists, capacity, k, room, bound, peak)
         align = Var(31 - floor_log2(groups))  # Puts positions at the top of a label.
-        first_maxima = sources.shared_keys(shared.maxima, groups, align.value, self.threads)
-        survivors.start(first_maxima, groups)
+        first_maxima = sources.shared_keys(shared.maxima, used, align.value, self.threads)
+        survivors.start(first_maxima, used)
 
-        fan_shift = group_shift + fmt.chunk_shift
         for level in self.finer_levels(row, coarsest, depth, fan_shift):
             align.value = align.value - fan_shift
             self.descend(survivors, level, align.value, group_shift)
 
-        winners = shared.sort(survivors.list, survivors.other, survivors.count.value, k)
-        winners = winners.of(CANDIDATE)
         row_indices = View(indices, WORD).row(block_index(), k)
-        for rank in loop(thread_index(), k, self.threads):
-            row_indices[rank] = shift_right(~winners[rank].label, align.value) - row.skew
-        row_values = View(values, item).row(block_index(), k)
-        self.store_values(winners, k, flip, softmax, row_values, shared.partials.of(FLOAT))
+        row_values, found = (
+            View(values, item).row(block_index(), k),
+            minimum(survivors.count.value, k),
+        )
+        with when(found > 0):
+            winners = shared.sort(survivors.list, survivors.other, survivors.count.value, k).of(
+                CANDIDATE
+            )
+            for rank in loop(thread_index(), found, self.threads):
+                position = shift_right(~winners[rank].label, align.value)
+                row_indices[rank] = position - row.skew + first
+            self.store_values(winners, found, flip, softmax, row_values, shared.partials.of(FLOAT))
+        for rank in loop(found + thread_index(), k, self.threads):
+            row_indices[rank], row_values[rank] = Int32(-1), missing
 
     def take_maxima(self, row: Row, groups: Int32, shift: Int32, keys: View) -> None:
         """The last warp may write up to a batch of keys too many, which saves a check."""
@@ -150,14 +165,16 @@ class LongRows(Kernel):
             found = [key >> self.fmt.low_bits for key in element_keys(loaded, self.fmt)]
             keys.of(words(self.fmt.per_chunk))[chunk] = found
 
-    def extremes(self, shared: Shared, groups: Int32, k: Int32) -> tuple[Int64, Int64]:
+    def extremes(
+        self, shared: Shared, groups: Int32, whole: Int32, k: Int32
+    ) -> tuple[Int64, Int64]:
         """A bound that k groups reach, or else the lowest bound; and one that none exceeds.
 
         An empty group would drag the first bound down, so only the *solid* groups count for it.
-        The first group may be empty. So may the last `per_chunk + 1`: the planner's rounding adds
-        `per_chunk - 1`, and the skew and the tail one each. Both margins grow to whole quads.
+        They end with the last `whole` group, and start after the first, which a skew can empty.
+        Both ends move inward to whole quads.
         """
-        first_solid, end_solid = _QUAD, groups - self.fmt.per_chunk - _QUAD
+        first_solid, end_solid = _QUAD, whole & -_QUAD
         solid = maximum(end_solid - first_solid, 0)
         floor, peak = Var(Int32(INT_MAX)), Var(Int32(INT_MIN))
         for first in loop(_QUAD * thread_index(), groups, _QUAD * self.threads):

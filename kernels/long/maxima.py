@@ -13,6 +13,7 @@ from cutlass import Boolean, Int32, Int64, cute
 
 from kernels.device.collective import WARP, warp_index
 from kernels.device.kernel import Kernel, Pointer
+from kernels.device.ranges import Ranges
 from kernels.device.scalar import block_index, divide
 from kernels.device.views import View, element
 from kernels.encoding import Format, ordered
@@ -31,6 +32,8 @@ class Maxima(Kernel):
     def kernel(
         self,
         source: Pointer,  # (rows, source_pitch), read from column source_start
+        starts: Pointer,  # (rows,), or 0
+        lengths: Pointer,  # (rows,), or 0
         scratch: Pointer,  # (rows, scratch_pitch), written from column scratch_start
         n: Int64,
         source_pitch: Int64,
@@ -45,7 +48,8 @@ class Maxima(Kernel):
         fmt, loads = self.fmt, self.spec.loads
         row_index, part = divide(block_index(), blocks_per_row)
         elements = View(source, element(fmt)).row(row_index, source_pitch).at(source_start)
-        row = Row.at(fmt, elements, n, smallest * fmt.signs)
+        first, length = Ranges(starts, lengths, n).of(row_index)
+        row = Row.at(fmt, elements.at(first), length, smallest * fmt.signs)
         output = View(scratch, element(fmt)).row(row_index, scratch_pitch).at(scratch_start)
 
         def emit(group: Int32, key: Int32, leads: Boolean) -> None:

@@ -83,8 +83,10 @@ class Listed:
             visit(_adjacent(keys, chunk * fmt.per_chunk, self.align), [real] * fmt.per_chunk)
         with when((warp_index() == self.threads // WARP - 1) & ((row.skew | row.tail) != 0)):
             lane = lane_index()
-            in_head = (row.skew > 0) & (lane >= row.skew) & (lane < fmt.per_chunk)
-            real = in_head | below(lane - fmt.per_chunk, row.tail)
+            one_chunk = row.end < row.first  # The head then stops where the row does.
+            head_stop = choose(one_chunk, row.tail, fmt.per_chunk)
+            in_head = (row.skew > 0) & (lane >= row.skew) & (lane < head_stop)
+            real = in_head | (below(lane - fmt.per_chunk, row.tail) & ~one_chunk)
             tail_position = Int64(row.end - 1) * fmt.per_chunk + Int64(lane)
             position = choose(in_head, Int64(lane), tail_position)
             bits = row.chunks.of(element(fmt)).get(position, real)

@@ -32,17 +32,18 @@ from kernels.device.collective import (
     shuffle_from,
     warp_index,
 )
-from kernels.device.flow import Vars, choose, loop, when
+from kernels.device.flow import Var, Vars, choose, loop, when
 from kernels.device.kernel import Kernel, Pointer
 from kernels.device.keys import element_keys, group_key
 from kernels.device.layout import Arena
+from kernels.device.ranges import Ranges
 from kernels.device.scalar import block_index, divide, maximum, minimum
+from kernels.device.swizzle import Swizzled
 from kernels.device.views import BYTE, WORD, Item, View, element
 from kernels.encoding import INT_MAX, INT_MIN, Format, ordered, position_of, tag
 from kernels.short import ShortSpec
 from kernels.short.networks import LaneTopK
 from kernels.short.repair import repair_order
-from kernels.short.swizzle import Swizzled
 from kernels.short.tile import Tile
 from kernels.short.warp_ops import WarpOps
 from kernels.short.winners import Output, staging_bytes, store_winners
@@ -78,6 +79,8 @@ class ShortRows(Kernel):
     def kernel(
         self,
         x: Pointer,  # (rows, n)
+        starts: Pointer,  # (rows,), or 0
+        lengths: Pointer,  # (rows,), or 0
         values: Pointer,  # (rows, k)
         indices: Pointer,  # (rows, k)
         rows: Int64,
@@ -85,6 +88,7 @@ class ShortRows(Kernel):
         k: Int32,
         softmax: Int32,
         smallest: Int32,
+        missing: Int32,  # The value of a winner that a short range lacks.
     ) -> None:
         spec, fmt, flip = self.spec, self.fmt, smallest * self.fmt.signs
         warp = warp_index() if spec.warps > 1 else Int32(0)
@@ -94,16 +98,26 @@ class ShortRows(Kernel):
 
         with when(first_row < rows):
             tile_rows = Int32(minimum(rows - first_row, self.tile_rows))
-            tile.fill(View(x, element(fmt)).row(first_row, n), tile_rows, n, flip)
+            ranges = Ranges(starts, lengths, Int64(n))
+            source = View(x, element(fmt)).row(first_row, n)
+            tile.fill(source, tile_rows, n, ranges, first_row, flip)
             for row in loop(0, tile_rows, self.turn_rows) if spec.turns > 1 else [Int32(0)]:
-                winners, positions = self.select(tile, row)
-                elements = Vars([winner ^ flip for winner in winners])
+                winners, found = self.select(tile, row)
+                elements, positions = Vars([winner ^ flip for winner in winners]), Vars(found)
+                real = Var(k)  # Winners in this lane's row.
+                with when(ranges.given):
+                    my_row = minimum(row + divide(lane_index(), spec.lanes)[0], tile_rows - 1)
+                    first, length = ranges.of(first_row + Int64(my_row))
+                    real.value = minimum(Int32(length), k)
+                    positions.values = self.first_of([it + first for it in found], real.value, -1)
                 for dtype in floats.if_softmax(softmax, fmt):
-                    elements.values = self.softmax(elements.values, k, dtype)
+                    elements.values = self.softmax(elements.values, real.value, dtype)
+                with when(ranges.given):
+                    elements.values = self.first_of(elements.values, real.value, missing)
                 start = first_row + Int64(row)
                 outputs = [
                     Output(View(values, element(fmt)).row(start, k), elements.values),
-                    Output(View(indices, WORD).row(start, k), positions),
+                    Output(View(indices, WORD).row(start, k), positions.values),
                 ]
                 real_rows = minimum(tile_rows - row, self.turn_rows)
                 store_winners(outputs, spec.k, real_rows, k, space.staging)
@@ -175,10 +189,14 @@ class ShortRows(Kernel):
     def softmax(self, elements: list[Int32], k: Int32, dtype: str) -> list[Int32]:
         logits = Vars([floats.to_float(element, dtype) for element in elements])
         with when(k < self.spec.k):
-            wanted = k - self.lane_in_row() * self.slots
-            logits.values = [choose(wanted > i, v, -math.inf) for i, v in enumerate(logits.values)]
+            logits.values = self.first_of(logits.values, k, -math.inf)
         weights = floats.softmax(logits.values, partial(reduce_lanes, lanes=self.spec.lanes))
         return [floats.from_float(weight, dtype) for weight in weights]
+
+    def first_of(self, items: list[Any], count: Int32, otherwise: Any) -> list[Any]:
+        """This lane's items, with `otherwise` in place of those after its row's first `count`."""
+        left = count - self.lane_in_row() * self.slots
+        return [choose(left > i, item, otherwise) for i, item in enumerate(items)]
 
     def lane_in_row(self) -> Int32:
         return lane_index() & (self.spec.lanes - 1)

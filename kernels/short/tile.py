@@ -2,18 +2,24 @@
 
 from dataclasses import dataclass
 
-from cutlass import Boolean, Int32
+from cutlass import Boolean, Int32, Int64
 
-from kernels.device.collective import WARP, lane_index, sync_warp
+from kernels.device.collective import WARP, lane_index, shuffle_from, sync_warp
 from kernels.device.flow import choose, loop, when
 from kernels.device.ptx import wait_for_copies
-from kernels.device.scalar import divide, permute
+from kernels.device.ranges import Ranges
+from kernels.device.scalar import divide, minimum, permute
+from kernels.device.swizzle import Swizzled
 from kernels.device.views import CHUNK, WORD, View, raw, words
 from kernels.encoding import LOWEST_BITS, Format
-from kernels.short.swizzle import Swizzled
 
 _LOADS_IN_FLIGHT = 16  # For unaligned rows: more hide latency and cost registers.
 _MOST_LOADED_CHUNKS = 512  # Word copies issue slower than loads, but hide a large tile's latency.
+
+
+def _batch(total: int, most: int) -> int:
+    """The most items per lane that divide a warp's `total` evenly."""
+    return max(size for size in range(1, most + 1) if total % (WARP * size) == 0)
 
 
 @dataclass(frozen=True)
@@ -39,18 +45,24 @@ class Tile:
         places = self.layout.run(slot, raw(self.fmt.size), count)
         return [word for place in places for word in place.of(part).get()]
 
-    def fill(self, source: View, rows: Int32, n: Int32, flip: Int32) -> None:
-        """Loads `rows` rows of `n` elements, and XORs each word with `flip`."""
-        whole = (n == self.capacity) & (rows == self.rows)
+    def fill(
+        self, source: View, rows: Int32, n: Int32, ranges: Ranges, first_row: Int64, flip: Int32
+    ) -> None:
+        """Loads `rows` rows of `n` elements, or their ranges, and XORs each word with `flip`."""
+        whole = (n == self.capacity) & (rows == self.rows) & ~ranges.given
         with when(whole):
             mine = source.of(CHUNK).at(lane_index())
             for first, place in self.layout.across_lanes(self._chunks):
                 place.start_copy(mine.at(first))
         with when(~whole):
             aligned, padding = (n & (self.fmt.per_chunk - 1)) == 0, flip ^ LOWEST_BITS
-            with when(aligned):
+            with when(ranges.given):
+                self._fill_by_range(
+                    source.of(raw(self.fmt.size)), rows, n, ranges, first_row, padding
+                )
+            with when(aligned & ~ranges.given):
                 self._fill_by_chunk(source.of(CHUNK), rows, n >> self.fmt.chunk_shift, padding)
-            with when(~aligned):
+            with when(~aligned & ~ranges.given):
                 self._fill_by_word(source.of(raw(self.fmt.size)), rows, n, padding)
         wait_for_copies()
         sync_warp()
@@ -70,8 +82,7 @@ class Tile:
     def _fill_by_word(self, source: View, rows: Int32, n: Int32, padding: Int32) -> None:
         """For rows that are not aligned to chunks; an odd 16-bit row is not to words either."""
         per_word, total = WORD.size // self.fmt.size, 4 * self._chunks
-        most = _LOADS_IN_FLIGHT // per_word
-        batch = max(size for size in range(1, most + 1) if total % (WARP * size) == 0)
+        batch = _batch(total, _LOADS_IN_FLIGHT // per_word)
         by_copy = (n & 1) == 0 if per_word == 2 else Boolean(self._chunks > _MOST_LOADED_CHUNKS)
         for first in loop(0, total, WARP * batch):
             tasks = []  # For each word: its place, its source, and the elements left in its row.
@@ -90,3 +101,21 @@ class Tile:
                 ]
                 for (place, _, _), parts in zip(tasks, loaded, strict=True):
                     place[0] = parts[0] if per_word == 1 else permute(parts[0], parts[1], 0x5410)
+
+    def _fill_by_range(
+        self, source: View, rows: Int32, n: Int32, ranges: Ranges, first_row: Int64, padding: Int32
+    ) -> None:
+        """Moves each range to the start of its row's slots. Each lane looks up one row's range."""
+        band, lane = min(self.rows, WARP), lane_index()
+        batch = _batch(band * self.capacity, _LOADS_IN_FLIGHT // 2)
+        for passed in loop(0, self.rows, band):
+            mine = passed + lane
+            start, length = ranges.of(first_row + Int64(minimum(mine, rows - 1)))
+            start, length = mine * n + start, choose(mine < rows, Int32(length), 0)
+            for first in loop(0, band * self.capacity, WARP * batch):
+                slots, loaded = [first + i * WARP + lane for i in range(batch)], []
+                for row, column in (divide(slot, self.capacity) for slot in slots):
+                    real = column < shuffle_from(length, row)
+                    loaded.append(source.get(shuffle_from(start, row) + column, real, padding))
+                for slot, element in zip(slots, loaded, strict=True):
+                    self.layout.at(passed * self.capacity + slot, source.item)[0] = element

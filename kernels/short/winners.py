@@ -8,9 +8,9 @@ from cutlass import Int32
 from kernels.device.collective import WARP, lane_index, sync_warp
 from kernels.device.flow import when
 from kernels.device.scalar import divide
+from kernels.device.swizzle import Swizzled
 from kernels.device.views import CHUNK, WORD, View, packed, raw
 from kernels.encoding import CHUNK_BYTES
-from kernels.short.swizzle import Swizzled
 
 
 class Output(NamedTuple):

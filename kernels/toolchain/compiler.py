@@ -42,6 +42,7 @@ def _assemble(kernel: Kernel, arch: str) -> tuple[bytes, str, str]:
 def compile_kernel(spec: Spec, arch: str) -> Compiled:
     limits = ARCHITECTURES[arch]
     kernel: Kernel = pkgutil.resolve_name(spec.source)(spec, Format(spec.bits, limits.paired))
+    kernel.has_clusters = limits.clusters
     kernel.kernel.set_name_prefix(f"jax_topk_{spec.name}")
     cubin, ptx, symbol = _assemble(kernel, arch)
     if resources(cubin).stack_bytes and kernel.resident_blocks != 1:

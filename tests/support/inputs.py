@@ -75,3 +75,14 @@ def backward_operands(count, n, k, dtype, seed=0):
 
 def tied(shape, seed=0):
     return (4 * normal(shape, seed=seed)).round() + np.float32(0)  # No negative zeros.
+
+
+def ranges(count, n, k, seed=0):
+    """Starts and lengths: empty, tiny, near k, near the whole row, and past either end."""
+    rng = np.random.default_rng([seed, n, k])
+    some = rng.integers(0, n + 1, (2, count))
+    starts = [0, 0, 1, 3, -5, n - 3, n, 2**31 - 1, some[0], some[0] // 8, some[0] // 64]
+    lengths = [-1, 0, 1, 2, 9, k - 1, k, k + 1, 2 * k, n - 1, n, 2**31 - 1, *[some[1]] * 6]
+    return [
+        np.choose(rng.integers(0, len(it), count), it).astype(np.int32) for it in (starts, lengths)
+    ]

@@ -48,3 +48,15 @@ def both_ways(select):
         return values, indices, *pull_back(jnp.cos(values * 3))
 
     return run
+
+
+def topk_in_ranges(x, k, softmax=False, *, starts, lengths, mode="largest", select_by=None, **_):
+    """For finite rows, by a mask. Missing winners have the value 0."""
+    columns, first = jnp.arange(x.shape[-1]), jnp.asarray(starts)[..., None]
+    inside = (columns >= first) & (columns < first + lengths[..., None])
+    ranking = (x if select_by is None else select_by) * (1 if mode == "largest" else -1)
+    best, indices = lax.top_k(jnp.where(inside, lax.stop_gradient(ranking), -jnp.inf), k)
+    values, real = jnp.take_along_axis(x, indices, -1), best > -jnp.inf
+    if softmax:
+        values = jax.nn.softmax(jnp.where(real, values, -1e30))
+    return jnp.where(real, values, 0), jnp.where(real, indices, -1)

@@ -1,0 +1,88 @@
+"""The forward selection, in plain JAX and on the kernels."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_topk import _bits, _plans
+from jax_topk._ops.fallback import Dispatch
+from jax_topk._ops.operation import Arrays, Launch
+from jax_topk._plans import FLOATS, Problem
+from jax_topk._ranges import Ranges
+from jax_topk._reference import plain
+from jax_topk._runtime.custom_call import Column
+
+_MOST_SORTED_FOR_SOFTMAX = 512  # Up to this k, sorting costs less than a softmax in its own launch.
+
+
+class Selection(NamedTuple):
+    k: int
+    softmax: bool
+    smallest: bool
+    sorted: bool
+    dispatch: Dispatch
+    wants_values: bool = True  # False once JAX finds that nothing reads them.
+
+
+def results(options: Selection, **_: Any) -> list[Column]:
+    return [Column("values", options.k), Column("indices", options.k, jnp.int32)]
+
+
+def plainly(options: Selection, platform: str | None, x: Array, **given: Array) -> Arrays:
+    """It always sorts."""
+    k, softmax, smallest = options[:3]
+    if given:
+        extent = Ranges(**given).cut_to(x.shape[-1])
+        values, indices = plain.topk_in_ranges(x, k, smallest, platform, *extent)
+    else:
+        values, indices = plain.topk(x, k, smallest, platform)
+    return [plain.finish(values, indices if given else None, softmax, smallest), indices]
+
+
+def on_kernels(options: Selection, launch: Launch, x: Array, **given: Array) -> Arrays:
+    """XLA does what a kernel cannot, on the winners alone.
+
+    That is the order of more winners than a block sorts, and the softmax of unsorted ones. A dtype
+    that the kernels lack ranks as the float with the same order.
+    """
+    k, softmax, smallest = options[:3]
+    _plans.check_fixed(x.shape[-1], k)
+    native = x.dtype.name in FLOATS
+    ranked = x if native else _bits.encode(x)
+    dtype = _plans.ranking_dtype(x.dtype.name, ranked.dtype.itemsize)
+    fuses = softmax and native and (options.sorted or k <= _MOST_SORTED_FOR_SOFTMAX)
+    sorts = (options.sorted or fuses) and k <= _plans.MOST_IN_BLOCK
+    fuses, sorts_later = fuses and sorts, options.sorted and not sorts
+    # Before a sort, a missing winner must rank after even a NaN.
+    missing = 0 if fuses else _last_word(dtype, smallest, nan=sorts_later)
+    wants_values = options.wants_values or sorts_later
+    problem = Problem(
+        dtype, x.shape[-1], k, fuses, smallest, sorts, tuple(given), missing, wants_values
+    )
+
+    values, indices = launch(partial(_plans.select, problem), results(options), x=ranked, **given)
+    if sorts_later:
+        values, indices = _sorted(values, indices, smallest)
+    if not native:
+        values = _bits.decode(values, x.dtype)
+    if softmax != fuses or sorts_later or not native:
+        values = plain.finish(values, indices if given else None, softmax, smallest)
+    return [values, indices]
+
+
+def _last_word(dtype: str, smallest: bool, nan: bool) -> int:
+    """The infinity or the NaN that ranks last, as the kernels hold an element."""
+    infinity = np.array(np.inf, jnp.dtype(dtype)).view(f"int{FLOATS[dtype]}")
+    size = 2**31 - 1 if nan else int(infinity) << (32 - FLOATS[dtype])
+    return size if smallest else size - 2**31
+
+
+def _sorted(values: Array, indices: Array, smallest: bool) -> tuple[Array, Array]:
+    """Winners that tie are in index order, which a stable sort keeps."""
+    bits = lax.bitcast_convert_type(values, f"int{8 * values.dtype.itemsize}")
+    turn = (lambda keys: keys) if smallest else jnp.invert
+    keys, indices = lax.sort((turn(_bits.ordered(bits)), indices), is_stable=True, num_keys=1)
+    return lax.bitcast_convert_type(_bits.ordered(turn(keys)), values.dtype), indices

@@ -1,0 +1,177 @@
+"""The one pass over a row: lists the elements that reach a bound, in index order.
+
+    a step     | warp 0's tile           | warp 1's tile           | ...
+    a tile     | lane 0's 32 | lane 1's 32 | ...      copied to shared memory, past the registers
+    its hits     0010...01     0000...10              one word per lane
+
+A running sum of the hits, over the lanes and then over the warps, gives each its place in the list.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cutlass import Int32, Int64, Uint32, cute
+
+from kernels.cut.team import Team
+from kernels.device import ptx
+from kernels.device.collective import (
+    WARP,
+    lane_index,
+    reduce_warp,
+    running_sum,
+    sync_block,
+    sync_warp,
+    warp_index,
+)
+from kernels.device.flow import Var, Vars, choose, repeat, when
+from kernels.device.scalar import below, divide, floor_log2, maximum, minimum, shift_right
+from kernels.device.swizzle import Swizzled
+from kernels.device.views import CHUNK, LINE_BYTES, WORD, View, raw
+from kernels.encoding import INT_MAX, INT_MIN, Format
+
+_SEGMENT = 32  # Elements per lane, so that its hits fill a word.
+TILE = WARP * _SEGMENT
+_TILE_SHIFT = TILE.bit_length() - 1
+
+
+class List(NamedTuple):
+    indices: View
+    elements: View
+    capacity: Int32
+
+
+class Part(NamedTuple):
+    """A block's share of its row: whole tiles from a chunk boundary, but for the row's two ends."""
+
+    elements: View
+    first_index: Int32
+    length: Int32  # Unsigned.
+
+    @classmethod
+    def of(cls, row: View, first_index: Int32, length: Int64, team: Team) -> "Part":
+        skew = Int64(row.misalignment())
+        tiles = Int32((skew + length + (TILE - 1)) >> _TILE_SHIFT)
+        share = Int64(divide(tiles + team.size - 1, team.size)[0]) * TILE
+        start = Int64(team.rank) * share - skew
+        first, stop = maximum(start, Int64(0)), minimum(start + share, length)
+        return cls(
+            row.at(first), first_index + Int32(first), Int32(maximum(stop - first, Int64(0)))
+        )
+
+
+@dataclass(frozen=True)
+class Stream:
+    fmt: Format
+    threads: int
+    part: Part
+    tiles: View
+    tallies: View  # Two words per warp, used in turn so that a step needs one barrier.
+    ahead: Int32
+
+    def start(self) -> None:
+        """Starts the first loads, which then run behind the search for a bound."""
+        self._load(warp_index())
+
+    def collect(self, bound: Int32, flip: Int32, output: List) -> Int32:
+        """Returns how many elements reach the bound, or some count over the list's capacity."""
+        warp, warps, lane = warp_index(), self.threads // WARP, lane_index()
+        passing = self._passing_bits(bound, flip)
+        first_tile, total, turn = (Var(Int32(0)) for _ in range(3))
+        with repeat(
+            lambda: (first_tile.value < self._tile_count) & (total.value <= output.capacity)
+        ):
+            tile = first_tile.value + warp
+            hits = self._hits(tile, *passing)
+            mine = Int32(cute.arch.popc(hits))
+            upto, tallies = running_sum(mine), self.tallies.of(WORD).at(turn.value)
+            tallies.set(warp, upto, lane == WARP - 1)
+            sync_block()
+            tally = tallies.get(lane, lane < warps, 0)
+            slot = total.value + reduce_warp(choose(lane < warp, tally, 0), "add") + upto - mine
+            total.value = total.value + reduce_warp(tally, "add")
+            self._append(choose(total.value <= output.capacity, hits, 0), tile, slot, output)
+            first_tile.value, turn.value = first_tile.value + warps, turn.value ^ WARP
+            sync_warp()
+            self._load(tile + warps)
+        ptx.wait_for_copies()
+        return total.value
+
+    @property
+    def _skew(self) -> Int32:
+        return self.part.elements.misalignment()
+
+    @property
+    def _tile_count(self) -> Int32:
+        return shift_right(self._skew + self.part.length + (TILE - 1), _TILE_SHIFT)
+
+    @property
+    def _staged(self) -> Swizzled:
+        return Swizzled(self.tiles.at(warp_index()), _SEGMENT * self.fmt.size)
+
+    def _extent(self, tile: Int32) -> tuple[Int32, Int32]:
+        """Where the part's elements start and stop within one of its tiles."""
+        left = self._skew + self.part.length - tile * TILE
+        return choose(tile == 0, self._skew, 0), choose(below(left, TILE), left, TILE)
+
+    def _load(self, tile: Int32) -> None:
+        per_chunk, lane, staged = self.fmt.per_chunk, lane_index(), self._staged
+        with when(tile < self._tile_count):
+            source, (start, stop) = self.part.elements.aligned().row(tile, TILE), self._extent(tile)
+            mine = source.of(CHUNK).at(lane)
+            with when(stop - start == TILE):
+                for first, place in staged.across_lanes(TILE // per_chunk):
+                    place.start_copy(mine.at(first))
+            with when(stop - start != TILE):
+                for first, place in staged.across_lanes(TILE // per_chunk):
+                    at = (first + lane) * per_chunk
+                    place.start_copy(mine.at(first), (at >= start) & (at + per_chunk <= stop))
+                # The chunks at the two ends are partly outside, so lanes take their elements.
+                head = lane < per_chunk
+                end, item = choose(head, start, stop), raw(self.fmt.size)
+                at = (end & -per_chunk) + (lane & (per_chunk - 1))
+                partial = (lane < 2 * per_chunk) & ((end & (per_chunk - 1)) != 0)
+                with when(partial & (at >= start) & (at < stop)):
+                    staged.at(at, item)[0] = source.of(item)[at]
+            per_line = LINE_BYTES // self.fmt.size
+            wanted = (self.ahead != 0) & (tile + self.ahead < self._tile_count - 1)
+            with when(wanted & (lane < TILE // per_line)):
+                source.prefetch(self.ahead * TILE + lane * per_line)
+
+    def _passing_bits(self, bound: Int32, flip: Int32) -> tuple[Int32, Int32]:
+        """The bit patterns that reach a bound are one unsigned interval: its start and its width.
+
+        For a positive bound it runs from the bound to the last positive NaN. For a negative one it
+        runs from +0, through all the positives, to the bound.
+        """
+        key = bound << self.fmt.low_bits
+        return maximum(key, 0) ^ (flip & INT_MIN), key ^ INT_MAX
+
+    def _hits(self, tile: Int32, start: Int32, width: Int32) -> Int32:
+        """A bit for each of this lane's elements that reaches the bound, the first one highest."""
+        hits, mine = Var(Int32(0)), lane_index() * _SEGMENT
+        with when(tile < self._tile_count):
+            ptx.wait_for_copies()
+            sync_warp()
+            places = self._staged.run(mine, raw(self.fmt.size), _SEGMENT)
+            elements = [word for place in places for word in place.of(CHUNK).get()]
+            if self.fmt.size == 2:
+                elements = [half for word in elements for half in (word << 16, word)]
+            found = Int32(0)
+            for i, element in enumerate(elements):
+                passes = Uint32(element - start) <= Uint32(width)
+                found = ptx.add_where(passes, found, 1 << (_SEGMENT - 1 - i))
+            first, stop = (ptx.ones_after(maximum(end - mine, 0)) for end in self._extent(tile))
+            hits.value = found & first & ~stop
+        return hits.value
+
+    def _append(self, hits: Int32, tile: Int32, slot: Int32, output: List) -> None:
+        item, mine = raw(self.fmt.size), lane_index() * _SEGMENT
+        last_index = self.part.first_index - self._skew + tile * TILE + mine + (_SEGMENT - 1)
+        last = self._staged.offset(mine + (_SEGMENT - 1), item)
+        memory, state = self._staged.memory.address, Vars([hits, slot])
+        with repeat(lambda: state.values[0] != 0):
+            left, place = state.values
+            back = floor_log2(left)  # From the lane's last element.
+            output.elements[place] = View(memory + (last ^ (back * item.size)), item).get()
+            output.indices[place] = last_index - back
+            state.values = [left ^ (Int32(1) << back), place + 1]

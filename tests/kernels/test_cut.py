@@ -1,0 +1,97 @@
+"""Unsorted selection, and a k larger than one block sorts."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+import jax_topk
+from jax_topk._plans import cut
+from jax_topk._reference import oracle
+from tests.support import inputs
+
+pytestmark = pytest.mark.usefixtures("kernels")
+topk = partial(jax_topk.topk, implementation="cuda")
+every_width = pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
+
+
+@pytest.fixture
+def settings(monkeypatch):
+    """Makes the planner use the given settings."""
+
+    def force(*fields):
+        def plan(problem, target, rows):
+            chosen = cut.Settings(*fields)
+            if chosen.cluster > 1 and not target.has_clusters:
+                chosen = cut.Settings(chosen.threads, 1, chosen.sample_shift)
+            return cut.with_settings(problem, target, chosen)
+
+        monkeypatch.setattr(cut, "plan", plan)
+        jax.clear_caches()
+
+    yield force
+    jax.clear_caches()
+
+
+def check(x, k, mode="largest"):
+    result = jax.jit(partial(topk, k=k, sorted=False, mode=mode))(x)
+    assert (np.diff(result[1]) > 0).all()  # Index order, which no arrival order can change.
+    smallest = mode == "smallest"
+    oracle.check_forward(x, k, oracle.in_order(x, result, smallest), smallest=smallest)
+
+
+@every_width
+@pytest.mark.parametrize(
+    "fields", [(128, 1, 3, 1), (256, 1, 5), (256, 16, 4), (512, 3, 6), (1024, 2, 4, 2)], ids=str
+)
+@pytest.mark.parametrize(("n", "k"), [(5001, 1), (16384, 2048), (40003, 600), (9000, 8999)])
+def test_every_kind_of_row_for_every_team(settings, dtype, fields, n, k):
+    settings(*fields)
+    check(inputs.rows(len(inputs.KINDS), n, dtype), k, "smallest" if n == 40003 else "largest")
+
+
+@every_width
+@pytest.mark.parametrize("cluster", [1, 4])
+def test_rows_that_mislead_the_sample(settings, dtype, cluster):
+    """The sampled places alone are high, so the list comes out short; or low, so it overflows."""
+    settings(256, cluster, 4)
+    x = inputs.normal((2, 32768), dtype)
+    stretches = np.arange(x[0].nbytes // 64 >> 4)
+    bursts = (stretches << 4) + (stretches * 0x9E3779B9 % 2**32 >> 28)
+    x.reshape(2, -1, 64 // x.itemsize)[:, bursts] += np.array([[[9]], [[-9]]], x.dtype)
+    check(x, 1000)
+
+
+@every_width
+@pytest.mark.parametrize("sorted", [True, False])
+@pytest.mark.parametrize(
+    ("rows", "n", "k"), [(16, 4097, 4097), (16, 32768, 8192), (1, 2**20, 10486)]
+)
+def test_any_k_with_softmax_both_ways(dtype, sorted, rows, n, k):
+    x, cotangent = inputs.rows(rows, n, dtype), inputs.normal((rows, k), dtype)
+
+    @jax.jit
+    def run(x, cotangent):
+        select = partial(topk, k=k, softmax=True, sorted=sorted)
+        weights, pull_back, indices = jax.vjp(select, x, has_aux=True)
+        return weights, indices, *pull_back(cotangent)
+
+    weights, indices, gradient = run(x, cotangent)
+    result = (weights, indices) if sorted else oracle.in_order(x, (weights, indices))
+    oracle.check_forward(x, k, result, with_softmax=True)
+    oracle.check_backward(gradient, cotangent, indices, weights)
+
+
+def test_values_that_nothing_reads_are_not_written(monkeypatch):
+    asked, plan = [], cut.plan
+    monkeypatch.setattr(
+        cut,
+        "plan",
+        lambda problem, *rest: asked.append(problem.wants_values) or plan(problem, *rest),
+    )
+    x, select = inputs.normal((3, 20001)), partial(topk, k=700, sorted=False)
+    indices = jax.jit(lambda x: select(x)[1])(x)
+    assert set(asked) == {False}
+    np.testing.assert_array_equal(indices, jax.jit(select)(x)[1])
+    assert asked[-1]
