@@ -10,9 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import grid, report
-from benchmarks.peers import flashinfer, quack
+from benchmarks.peers import flashinfer, quack, unsorted
 
-SECTIONS = ("grid", "shapes", "data", "scaling", "routers", "plain", "export")
+SECTIONS = (
+    "grid",
+    "shapes",
+    "data",
+    "scaling",
+    "indexers",
+    "lengths",
+    "routers",
+    "plain",
+    "export",
+)
 
 
 def measure(sections: Sequence[str], path: Path) -> None:
@@ -21,13 +31,15 @@ def measure(sections: Sequence[str], path: Path) -> None:
 
     if jax.default_backend() != "gpu":
         sys.exit("The benchmark needs an NVIDIA GPU, and JAX finds none.")
-    from benchmarks import paths, points, robustness, routers
+    from benchmarks import indexers, paths, points, robustness, routers
 
     runs = {
         "grid": points.measure(grid.FAMILIES, backward=True),
         "shapes": points.measure({"random": sorted(grid.random_shapes(), reverse=True)}, False),
         "data": robustness.by_data(grid.SHAPES),
         "scaling": robustness.by_size(grid.SCALING),
+        "indexers": indexers.measure(),
+        "lengths": indexers.with_lengths(),
         "routers": routers.measure(),
         "plain": paths.plain(),
         "export": paths.export(),
@@ -61,6 +73,7 @@ def main() -> None:
         shapes = [*grid.SHAPES, *grid.random_shapes()]
         quack.build((shape, dtype) for shape in shapes for dtype in grid.DTYPES)
         flashinfer.build()
+        unsorted.build(shape for shapes in grid.INDEXERS.values() for shape in shapes)
     if options.only is None:
         measure(options.sections, options.json)
     if options.only != "build":

@@ -42,7 +42,7 @@ FAMILIES = {
 }
 SHAPES = [shape for shapes in FAMILIES.values() for shape in shapes]
 
-# Each is also run with ten times the rows, and with ten times the length.
+# Each is also run with ten times the rows, the length and k, sorted and unsorted.
 SCALING = [
     Shape(1, 2**20, 100),
     Shape(64, 131072, 2048),
@@ -56,3 +56,39 @@ def random_shapes(count: int = 40, seed: int = 0) -> list[Shape]:
     rng = random.Random(seed)
     lengths = [round(2 ** rng.uniform(3, 20)) for _ in range(count)]
     return _filled(*((n, round(2 ** rng.uniform(0, math.log2(min(n, 512))))) for n in lengths))
+
+
+def indexer_shapes(count: int = 8, seed: int = 0) -> list[Shape]:
+    """Rows are log-uniform up to 8192, and N from 8192 to 262144, in multiples of 256.
+
+    The peers need such aligned rows.
+    """
+    rng = random.Random(seed)
+    return [
+        Shape(
+            round(2 ** rng.uniform(0, 13)),
+            256 * round(2 ** rng.uniform(5, 10)),
+            rng.choice((512, 1024, 2048)),
+        )
+        for _ in range(count)
+    ]
+
+
+INDEXERS = {
+    "prefill": [
+        Shape(1024, 65536, 2048),
+        Shape(4096, 16384, 2048),
+        Shape(4096, 32768, 512),
+        Shape(2048, 32768, 256),
+        Shape(256, 262144, 64),
+    ],
+    "decode": [
+        Shape(32, 131072, 2048),
+        Shape(64, 151936, 50),
+        Shape(1, 131072, 50),
+        Shape(1, 131072, 2048),
+        Shape(1, 1048576, 2048),
+    ],
+    "huge k": [Shape(1024, 65536, 8192), Shape(16, 1048576, 32768)],
+    "random": indexer_shapes(),
+}

@@ -15,6 +15,7 @@ _PEERS = {
     "forward": ("lax.top_k", "lax unstable", "torch", "QuACK", "FlashInfer", "FlashInfer unsorted"),
     "backward": ("XLA", "QuACK"),
 }
+_UNSORTED_PEERS = ("SGLang", "DeepSelect", "GVR", "CUB")
 
 
 def limit(results: Results, point: Point, way: str = "forward") -> float:
@@ -146,15 +147,21 @@ def _scaling(results: Results) -> str:
         "Time": lambda p: _micros(p["runs"]["base"]["time"]),
         "10× the rows": growth("rows"),
         "10× the length": growth("length"),
+        "10× k": growth("k"),
         "Most scratch, of the input": lambda p: (
             f"{max(run['scratch_bytes'] / run['input_bytes'] for run in p['runs'].values()):.1%}"
         ),
     }
     pairs = _pairs(results["scaling"])
     rows = [
-        [Shape(*pair[0]["shape"]), *(_both(pair, c) for c in columns.values())] for pair in pairs
+        [
+            Shape(*pair[0]["shape"]),
+            "yes" if pair[0]["sorted"] else "no",
+            *(_both(pair, c) for c in columns.values()),
+        ]
+        for pair in pairs
     ]
-    return _table(["Rows × N, k", *columns], rows)
+    return _table(["Rows × N, k", "Sorted", *columns], rows)
 
 
 def _routers(results: Results) -> str:
@@ -176,6 +183,30 @@ def _routers(results: Results) -> str:
     return _table(["Router", "Experts", *columns], rows)
 
 
+def _indexers(points: Sequence[Point]) -> str:
+    def span(point: Point) -> str:
+        ours = point["forward"][OURS]
+        return _micros(ours["span"] if len(ours["parts"]) > 1 else None)
+
+    columns: dict[str, Callable[[Point], str]] = {
+        **{
+            name: (lambda p, name=name: _micros(time(p, name))) for name in (OURS, *_UNSORTED_PEERS)
+        },
+        "Lead": lambda p: _ratio(lead(p, peers=_UNSORTED_PEERS)),
+        "Our first start to last end, if several launches": span,
+    }
+    rows = [
+        [pair[0]["family"], Shape(*pair[0]["shape"]), *(_both(pair, c) for c in columns.values())]
+        for pair in _pairs(points)
+    ]
+    leads = [lead(point, peers=_UNSORTED_PEERS) for point in points]
+    return f"{_leads(leads)}\n\n" + _table(["Family", "Rows × N, k", *columns], rows)
+
+
+def _leads(leads: Sequence[float]) -> str:
+    return f"The lead is {_ratio(geometric_mean(leads))} in geometric mean, and {_ratio(min(leads))} at least."
+
+
 def _two_ways(points: Sequence[Point]) -> str:
     first, second = points[0]["times"]
     columns: dict[str, Callable[[Point], str]] = {
@@ -184,10 +215,13 @@ def _two_ways(points: Sequence[Point]) -> str:
         "Ratio": lambda p: f"{p['times'][second] / p['times'][first]:.2f}",
     }
     rows = [
-        [Shape(*pair[0]["shape"]), *(_both(pair, c) for c in columns.values())]
+        [
+            pair[0].get("case") or Shape(*pair[0]["shape"]),
+            *(_both(pair, c) for c in columns.values()),
+        ]
         for pair in _pairs(points)
     ]
-    return _table(["Rows × N, k", *columns], rows)
+    return _table(["Call", *columns], rows)
 
 
 def markdown(results: Results) -> str:
@@ -201,6 +235,12 @@ def markdown(results: Results) -> str:
             "shapes",
             "Forward on random shapes",
             lambda: _times(results, results["shapes"], "forward"),
+        ),
+        ("indexers", "Unsorted indices", lambda: _indexers(results["indexers"])),
+        (
+            "lengths",
+            "Unsorted indices with lengths, k = 2048",
+            lambda: _two_ways(results["lengths"]),
         ),
         ("data", "Forward by kind of data, relative to normal rows", lambda: _data(results)),
         ("scaling", "Scaling and scratch memory", lambda: _scaling(results)),

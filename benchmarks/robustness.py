@@ -1,12 +1,15 @@
-"""How the forward's cost changes with the data, and with ten times the rows or the length."""
+"""How the forward's cost changes with the data, and with ten times the rows, the length or k."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array, lax
 
+import jax_topk
 from benchmarks import timing, workloads
 from benchmarks.grid import DTYPES, Shape
 from benchmarks.points import fetch_rows, ours, sample_rows
@@ -40,16 +43,21 @@ def by_data(shapes: Sequence[Shape]) -> Iterator[dict[str, Any]]:
 
 
 def by_size(shapes: Sequence[Shape]) -> Iterator[dict[str, Any]]:
-    for rows, n, k in shapes:
-        sizes = {"base": (rows, n), "rows": (10 * rows, n), "length": (rows, 10 * n)}
-        for dtype in DTYPES:
-            runs = {}
-            for name, size in sizes.items():
-                x = workloads.normal(*size, dtype)
-                (run,) = workloads.compile_all({name: (partial(ours, k=k), x)}).values()
-                runs[name] = {
-                    "time": timing.measure(partial(run, x)).summed,
-                    "input_bytes": x.nbytes,
-                    "scratch_bytes": run.memory_analysis().temp_size_in_bytes,
-                }
-            yield {"shape": (rows, n, k), "dtype": dtype, "runs": runs}
+    for (rows, n, k), ordered, dtype in itertools.product(shapes, (True, False), DTYPES):
+        sizes = {
+            "base": (rows, n, k),
+            "rows": (10 * rows, n, k),
+            "length": (rows, 10 * n, k),
+            "k": (rows, n, 10 * k),
+        }
+        runs = {}
+        for name, size in sizes.items():
+            x = workloads.normal(*size[:2], dtype)
+            select = partial(jax_topk.topk, k=size[2], sorted=ordered, implementation="cuda")
+            run = jax.jit(select).lower(x).compile()
+            runs[name] = {
+                "time": timing.measure(partial(run, x)).summed,
+                "input_bytes": x.nbytes,
+                "scratch_bytes": run.memory_analysis().temp_size_in_bytes,
+            }
+        yield {"shape": (rows, n, k), "sorted": ordered, "dtype": dtype, "runs": runs}

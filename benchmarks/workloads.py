@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from benchmarks.grid import ELEMENTS, Shape
 from jax_topk._ops.fallback import Dispatch
@@ -40,8 +40,22 @@ def host_normal(rows: int, n: int, dtype: str) -> Any:
     return flat.reshape(rows, n)
 
 
+@partial(jax.jit, static_argnums=(1, 2))
+def _repeated(pool: Array, rows: int, n: int) -> Array:
+    return pool[
+        (lax.broadcasted_iota("uint32", (rows, n), 0) * n + jnp.arange(n, dtype="uint32"))
+        % ELEMENTS
+    ]
+
+
+@cache
+def _device_pool(dtype: str) -> Array:
+    return jax.device_put(_pool(dtype))
+
+
 def normal(rows: int, n: int, dtype: str) -> Array:
-    return jax.block_until_ready(jax.device_put(host_normal(rows, n, dtype)))
+    """`host_normal`, on the GPU."""
+    return jax.block_until_ready(_repeated(_device_pool(dtype), rows, n))
 
 
 def input_type(shape: Shape, dtype: str) -> jax.ShapeDtypeStruct:

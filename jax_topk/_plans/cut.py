@@ -38,10 +38,11 @@ def with_settings(problem: Problem, target: Target, settings: Settings) -> Plan:
     fixed, one = (kernel.shared_bytes({"capacity": capacity}) for capacity in (0, 1))
     part = ceil_div(problem.n, cluster) + 2 * kernel["tile"]
     capacity = min(_at_most(rank) << shift, part, (target.shared_bytes - fixed) // (one - fixed))
+    capacity -= capacity % kernel["capacity_step"]
     arguments: Arguments = {
         **problem.selection_arguments(),
         **({} if problem.wants_values else {"values": 0}),
-        "cluster": cluster,
+        "team_shift": cluster.bit_length() - 1,
         "capacity": capacity if capacity * cluster >= min(rank << shift, problem.n) else 0,
         "sample_shift": shift,
         "sample_rank": rank,

@@ -1,6 +1,6 @@
 """Plans for kernels/short: one launch of the smallest kernel that holds the row."""
 
-from jax_topk._plans.problem import Problem
+from jax_topk._plans.problem import RANGES, Problem
 from jax_topk._plans.target import Target
 from jax_topk._runtime.manifest import Kernel
 from jax_topk._runtime.program import ROWS, Arguments, Launch, Plan
@@ -9,7 +9,7 @@ from jax_topk._runtime.program import ROWS, Arguments, Launch, Plan
 def plan(problem: Problem, target: Target, rows: int) -> Plan | None:
     fitting = [
         kernel
-        for kernel in target.manifest.find("short", problem.bits)
+        for kernel in target.manifest.find("ranged" if problem.ranges else "short", problem.bits)
         if problem.n <= kernel["n"] and problem.k <= kernel["k"]
     ]
     if not fitting:
@@ -24,4 +24,6 @@ def with_kernel(problem: Problem, kernel: Kernel) -> Plan:
         "softmax": problem.softmax_code(kernel),
         "rows": ROWS,
     }
+    if not problem.ranges:
+        arguments = {name: it for name, it in arguments.items() if name not in (*RANGES, "missing")}
     return Plan([Launch(kernel, arguments, rows_per_block=kernel["rows_per_block"])])

@@ -20,21 +20,22 @@ from typing import Any, NamedTuple
 from cutlass import Int32, Int64, cute
 
 from kernels.cut import CutSpec
-from kernels.cut.search import Search
-from kernels.cut.sources import Run, Sample
+from kernels.cut.search import Search, shift_for
+from kernels.cut.sources import QUAD, Run, Sample
 from kernels.cut.stream import TILE, List, Part, Stream
-from kernels.cut.team import MOST_BLOCKS, Team
+from kernels.cut.team import Team
 from kernels.cut.winners import Output
-from kernels.device.collective import WARP, sync_block
-from kernels.device.flow import Vars, choose, when
+from kernels.device.collective import WARP, lane_index, reduce_warp, sync_block, warp_index
+from kernels.device.flow import Var, Vars, choose, repeat, when
 from kernels.device.kernel import Kernel, Pointer
 from kernels.device.layout import Arena
 from kernels.device.ranges import Ranges
-from kernels.device.scalar import block_index, divide
+from kernels.device.scalar import block_index, maximum, minimum
 from kernels.device.views import WORD, Item, View, element, raw, words
 from kernels.encoding import Format
 
-_LIST_LOADS, _ROW_LOADS = 4, 8  # Elements that a thread has in flight: more waste a last batch.
+_SAMPLE_BIN_SHIFT = 17  # Of a float32 key: the first bins span the four octaves under the peak.
+_FEW_HITS = 32  # With a lower rank, the k-th may well lie beyond the sample's peak.
 _SAMPLE_SLACK_SHIFT = 3  # The bound may pass an eighth more of the sample, which saves a pass.
 
 
@@ -42,6 +43,7 @@ class Shared(NamedTuple):
     tiles: View  # One per warp.
     search: Search
     tallies: View  # Two words per warp.
+    peaks: View  # One per warp.
     list: List
 
 
@@ -50,15 +52,16 @@ class Cut(Kernel):
         self.fmt, self.threads, self.resident_blocks = fmt, spec.threads, 1024 // spec.threads
 
     def facts(self) -> dict[str, Any]:
-        return {**super().facts(), "tile": TILE, "most_cluster": MOST_BLOCKS}
+        return {**super().facts(), "tile": TILE, "capacity_step": QUAD}
 
     def layout(self, arena: Arena, capacity: Int32) -> Shared:
         tiles = arena.take(Item(TILE * self.fmt.size), self.threads // WARP)
         search, tallies = Search.take(arena, self.fmt, self.threads), arena.take(words(2), WARP)
+        peaks = arena.take(WORD, WARP)
         listed = List(
             arena.take(WORD, capacity), arena.take(raw(self.fmt.size), capacity), capacity
         )
-        return Shared(tiles, search, tallies, listed)
+        return Shared(tiles, search, tallies, peaks, listed)
 
     @cute.kernel(preprocess=False)
     def kernel(
@@ -72,15 +75,15 @@ class Cut(Kernel):
         k: Int32,
         smallest: Int32,
         missing: Int32,  # The value of a winner that a short range lacks.
-        cluster: Int32,  # Blocks per row.
-        capacity: Int32,  # Of each block's list.
+        team_shift: Int32,  # A row has 2**team_shift blocks.
+        capacity: Int32,  # Of each block's list: a multiple of four.
         sample_shift: Int32,  # The sample is one part in 2**sample_shift of the row.
         sample_rank: Int32,  # The bound is this far down the sample.
         ahead: Int32,  # Tiles between a load and its prefetch, or 0.
     ) -> None:
         fmt, item = self.fmt, element(self.fmt)
-        row_index, rank = divide(block_index(), cluster)
-        team = Team(rank, cluster, self.has_clusters)
+        row_index = block_index() >> team_shift
+        team = Team(block_index() - (row_index << team_shift), team_shift, self.has_clusters)
         first, length = Ranges(starts, lengths, n).of(row_index)
         row = View(x, item).row(row_index, n).at(first)
         rows = View(values, item).row(row_index, k), View(indices, WORD).row(row_index, k)
@@ -90,35 +93,43 @@ class Cut(Kernel):
             output.write_all(row, first, Int32(length), k, missing, team)
         with when(length > Int64(k)):
             shared, flip = self.layout(Arena.of_block(held=True), capacity), smallest * fmt.signs
+            sample = Sample(fmt, self.threads, row, length, sample_shift, flip)
             search, part = shared.search.started(), Part.of(row, first, length, team)
             stream = Stream(fmt, self.threads, part, shared.tiles, shared.tallies, ahead)
             stream.start()
-            sync_block()
-
-            sample = Sample.of(fmt, self.threads, row, length, sample_shift, flip)
-            bound, shift = self.estimate(search, sample, sample_rank)
+            bound, shift = self.estimate(search, sample, sample_rank, shared.peaks)
             count = stream.collect(bound, flip, shared.list)
             sync_block()
 
             overflowed = count > capacity
             count = choose(overflowed, Int32(0), count)
-            listed = Run(fmt, self.threads, shared.list.elements.of(item), count, flip, _LIST_LOADS)
+            listed = Run.share(fmt, self.threads, shared.list.elements.of(item), count, flip)
             cut = search.run(listed.keys, k, team, start=(bound, shift), spoiled=overflowed)
             with when(cut.found):
+                team.finish_reading()
                 output.write(listed, shared.list.indices.get, cut, shared.tallies)
             with when(~cut.found):
-                whole = Run(fmt, self.threads, part.elements, part.length, flip, _ROW_LOADS)
+                whole = Run.share(fmt, self.threads, part.elements, part.length, flip)
                 cut = search.run(whole.keys, k, team)
+                team.finish_reading()
                 output.write(whole, lambda i, _: part.first_index + i, cut, shared.tallies)
-            team.part()
+            team.wait_for_readers()
 
-    def estimate(self, search: Search, sample: Sample, rank: Int32) -> list[Int32]:
+    def estimate(self, search: Search, sample: Sample, rank: Int32, peaks: View) -> list[Int32]:
         """A key that a little over k elements reach, and a bin width that suits those above it.
 
         Every block of a team takes the same sample, so they agree without a word.
         """
-        start = Vars(search.everything)
-        with when(sample.size > rank):
-            cut = search.run(sample.keys, rank, slack=rank >> _SAMPLE_SLACK_SHIFT)
-            start.values = [cut.low, cut.shift]
-        return start.values
+        peaks.set(warp_index(), reduce_warp(sample.my_peak(), "max"), lane_index() == 0)
+        sync_block()
+        peak = reduce_warp(peaks[lane_index() & (self.threads // WARP - 1)], "max")
+        start = Vars(search.under(peak, _SAMPLE_BIN_SHIFT - self.fmt.low_bits))
+        done = Var(sample.size <= rank)
+        result = Vars(search.everything)
+        with repeat(lambda: ~done.value):  # Twice at most. A loop keeps one copy of the code.
+            slack = (rank >> _SAMPLE_SLACK_SHIFT) + 2
+            cut = search.run(sample.keys, rank, start=start.values, slack=slack)
+            shift = shift_for(maximum(peak, cut.high) - cut.low) + Int32(rank < _FEW_HITS)
+            result.values = [cut.low, minimum(shift, search.everything[1])]
+            start.values, done.value = search.everything, cut.found
+        return result.values

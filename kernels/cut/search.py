@@ -7,6 +7,7 @@
 The search ends when the range is one key, or holds no more keys than are needed.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -19,7 +20,6 @@ from kernels.device.collective import (
     lane_index,
     reduce_warp,
     running_sum,
-    shuffle_from,
     sync_block,
     warp_index,
 )
@@ -28,8 +28,8 @@ from kernels.device.layout import Arena
 from kernels.device.scalar import (
     below,
     bit_length,
-    floor_log2,
     maximum,
+    minimum,
     shift_right,
     thread_index,
     unsigned_minimum,
@@ -51,7 +51,7 @@ class Found(NamedTuple):
     low: Int32
     high: Int32
     need: Int32
-    shift: Int32  # The last pass had bins of 2**shift keys.
+    shift: Int32  # A further pass would have bins of 2**shift keys.
     above_before: Int32  # The keys above `high` in the team's earlier blocks.
     inside_before: Int32  # And those from `low` to `high`.
 
@@ -64,6 +64,11 @@ class Crossing(NamedTuple):
     inside: Int32  # 0 if there are too few keys.
     above_before: Int32
     inside_before: Int32
+
+
+def shift_for(width: Int32) -> Int32:
+    """The least at which the bins cover `width` + 1 keys."""
+    return maximum(bit_length(width) - _DIGIT_BITS, 0)
 
 
 @dataclass(frozen=True)
@@ -90,13 +95,18 @@ class Search:
         """The lowest key, and the shift at which the bins cover all keys."""
         return [Int32(INT_MIN >> self.fmt.low_bits), Int32(self.fmt.bits - _DIGIT_BITS)]
 
+    def under(self, peak: Int32, shift: int) -> list[Int32]:
+        """A start whose bins, of 2**shift keys, end at `peak`."""
+        span = (_BINS - 1) << shift
+        return [maximum(peak, (INT_MIN >> self.fmt.low_bits) + span) - span, Int32(shift)]
+
     def run(
         self,
         source: Source,
         need: Int32,
         team: Team | None = None,
         *,
-        start: tuple[Int32, Int32] | None = None,
+        start: Sequence[Int32] | None = None,
         slack: Int32 | int = 0,
         spoiled: Boolean | None = None,
     ) -> Found:
@@ -114,9 +124,9 @@ class Search:
         with repeat(lambda: goes_on.value):
             now, bins = Found(*state.values), self.histograms.at(self.turn.value).of(WORD)
 
-            def count(key: Int32, real: Boolean) -> None:
+            def count(key: Int32) -> None:
                 distance = key - now.low
-                counted = real & (Uint32(distance) <= Uint32(now.high - now.low))
+                counted = Uint32(distance) <= Uint32(now.high - now.low)
                 digit = unsigned_minimum(shift_right(distance, now.shift), _BINS - 1)
                 bins.increment(choose(counted, digit, _BINS))
 
@@ -129,8 +139,8 @@ class Search:
             bin_width = choose(crossing.digit == _BINS - 1, Int32(-1), (Int32(1) << now.shift) - 1)
             width, needed = unsigned_minimum(now.high - low, bin_width), now.need - crossing.above
             found = below(crossing.inside - 1, INT_MIN if spoiled is None else _SPOILED - 1)
-            goes_on.value = more = found & (width != 0) & (crossing.inside - needed > slack)
-            shift = choose(more, maximum(bit_length(width) - _DIGIT_BITS, 0), now.shift)
+            goes_on.value = found & (width != 0) & (crossing.inside - needed > slack)
+            shift = shift_for(width)
             before = now.above_before + crossing.above_before, crossing.inside_before
             state.values = Found(found, low, low + width, needed, shift, *before)
         return Found(*state.values)
@@ -156,10 +166,8 @@ class Search:
 
     def _add_up(self, bins: View, team: Team) -> None:
         for digit in loop(thread_index(), _BINS, self.threads):
-            counts = team.gather(bins.at(digit))
-            earlier = [choose(team.rank > rank, it, 0) for rank, it in enumerate(counts[:-1])]
-            for i, terms in enumerate((counts, earlier)):
-                self.sums.at(i).of(WORD)[digit] = sum(terms[1:], terms[0])
+            for i, total in enumerate(team.add_up(bins.at(digit))):
+                self.sums.at(i).of(WORD)[digit] = total
         sync_block()
 
     def _scan(self, totals: View, earlier: View, several: Boolean, need: Int32) -> None:
@@ -168,20 +176,21 @@ class Search:
         counts = totals.at(first).of(run).get()
         mine = sum(counts[1:], counts[0])
         upto = running_sum(mine)
-        above, digit, passed = upto - mine, first + (_BINS_PER_LANE - 1), upto - mine
-        leads = below(above, need) & (~below(upto, need) | (lane_index() == WARP - 1))
-        for it in reversed(counts[1:]):
-            passed = passed + it
-            digit, above = (
-                digit - Int32(below(passed, need)),
-                choose(below(passed, need), passed, above),
-            )
-        inside = choose(below(upto, need), Int32(0), totals[digit])
+        lanes_short = Int32(cute.arch.popc(cute.arch.vote_ballot_sync(below(upto, need))))
+        leads = lane_index() == minimum(lanes_short, WARP - 1)
+        above, digit, inside = upto - mine, first + (_BINS_PER_LANE - 1), counts[-1]
+        reached = above
+        for i in reversed(range(1, _BINS_PER_LANE)):
+            reached = reached + counts[i]
+            lower = below(reached, need)
+            digit, above = choose(lower, first + (i - 1), digit), choose(lower, reached, above)
+            inside = choose(lower, counts[i - 1], inside)
+        inside = choose(lanes_short == WARP, Int32(0), inside)
         self.mailbox.of(words(4)).set(0, [digit, above, inside, Int32(0)], leads)
         self.mailbox.set(4, Int32(0), leads)
         with when(several):
-            digit = shuffle_from(digit, floor_log2(Int32(cute.arch.vote_ballot_sync(leads))))
             counts = earlier.at(first).of(run).get()
-            higher = [choose(first + i > digit, it, 0) for i, it in enumerate(counts)]
+            cut = choose(leads, digit, choose(below(upto, need), Int32(-1), _BINS))
+            higher = [choose(first + i > cut, it, 0) for i, it in enumerate(counts)]
             self.mailbox.set(3, reduce_warp(sum(higher[1:], higher[0]), "add"), leads)
             self.mailbox.set(4, earlier[digit], leads)

@@ -7,10 +7,11 @@
 A running sum of the hits, over the lanes and then over the warps, gives each its place in the list.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cutlass import Int32, Int64, Uint32, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from kernels.cut.team import Team
 from kernels.device import ptx
@@ -24,10 +25,11 @@ from kernels.device.collective import (
     warp_index,
 )
 from kernels.device.flow import Var, Vars, choose, repeat, when
-from kernels.device.scalar import below, divide, floor_log2, maximum, minimum, shift_right
+from kernels.device.keys import reaches
+from kernels.device.scalar import below, maximum, minimum, shift_right
 from kernels.device.swizzle import Swizzled
 from kernels.device.views import CHUNK, LINE_BYTES, WORD, View, raw
-from kernels.encoding import INT_MAX, INT_MIN, Format
+from kernels.encoding import Format
 
 _SEGMENT = 32  # Elements per lane, so that its hits fill a word.
 TILE = WARP * _SEGMENT
@@ -51,7 +53,7 @@ class Part(NamedTuple):
     def of(cls, row: View, first_index: Int32, length: Int64, team: Team) -> "Part":
         skew = Int64(row.misalignment())
         tiles = Int32((skew + length + (TILE - 1)) >> _TILE_SHIFT)
-        share = Int64(divide(tiles + team.size - 1, team.size)[0]) * TILE
+        share = Int64((tiles + team.size - 1) >> team.shift) * TILE
         start = Int64(team.rank) * share - skew
         first, stop = maximum(start, Int64(0)), minimum(start + share, length)
         return cls(
@@ -75,13 +77,13 @@ class Stream:
     def collect(self, bound: Int32, flip: Int32, output: List) -> Int32:
         """Returns how many elements reach the bound, or some count over the list's capacity."""
         warp, warps, lane = warp_index(), self.threads // WARP, lane_index()
-        passing = self._passing_bits(bound, flip)
+        passes = reaches(bound << self.fmt.low_bits, flip)
         first_tile, total, turn = (Var(Int32(0)) for _ in range(3))
         with repeat(
             lambda: (first_tile.value < self._tile_count) & (total.value <= output.capacity)
         ):
             tile = first_tile.value + warp
-            hits = self._hits(tile, *passing)
+            hits = self._hits(tile, passes)
             mine = Int32(cute.arch.popc(hits))
             upto, tallies = running_sum(mine), self.tallies.of(WORD).at(turn.value)
             tallies.set(warp, upto, lane == WARP - 1)
@@ -137,16 +139,7 @@ class Stream:
             with when(wanted & (lane < TILE // per_line)):
                 source.prefetch(self.ahead * TILE + lane * per_line)
 
-    def _passing_bits(self, bound: Int32, flip: Int32) -> tuple[Int32, Int32]:
-        """The bit patterns that reach a bound are one unsigned interval: its start and its width.
-
-        For a positive bound it runs from the bound to the last positive NaN. For a negative one it
-        runs from +0, through all the positives, to the bound.
-        """
-        key = bound << self.fmt.low_bits
-        return maximum(key, 0) ^ (flip & INT_MIN), key ^ INT_MAX
-
-    def _hits(self, tile: Int32, start: Int32, width: Int32) -> Int32:
+    def _hits(self, tile: Int32, passes: Callable[[Int32], Boolean]) -> Int32:
         """A bit for each of this lane's elements that reaches the bound, the first one highest."""
         hits, mine = Var(Int32(0)), lane_index() * _SEGMENT
         with when(tile < self._tile_count):
@@ -158,8 +151,7 @@ class Stream:
                 elements = [half for word in elements for half in (word << 16, word)]
             found = Int32(0)
             for i, element in enumerate(elements):
-                passes = Uint32(element - start) <= Uint32(width)
-                found = ptx.add_where(passes, found, 1 << (_SEGMENT - 1 - i))
+                found = ptx.add_where(passes(element), found, 1 << (_SEGMENT - 1 - i))
             first, stop = (ptx.ones_after(maximum(end - mine, 0)) for end in self._extent(tile))
             hits.value = found & first & ~stop
         return hits.value
@@ -167,11 +159,13 @@ class Stream:
     def _append(self, hits: Int32, tile: Int32, slot: Int32, output: List) -> None:
         item, mine = raw(self.fmt.size), lane_index() * _SEGMENT
         last_index = self.part.first_index - self._skew + tile * TILE + mine + (_SEGMENT - 1)
-        last = self._staged.offset(mine + (_SEGMENT - 1), item)
-        memory, state = self._staged.memory.address, Vars([hits, slot])
-        with repeat(lambda: state.values[0] != 0):
-            left, place = state.values
-            back = floor_log2(left)  # From the lane's last element.
-            output.elements[place] = View(memory + (last ^ (back * item.size)), item).get()
-            output.indices[place] = last_index - back
-            state.values = [left ^ (Int32(1) << back), place + 1]
+        # Tiles start on a line, so an XOR steps back from the lane's last element as well.
+        last = self._staged.at(mine + (_SEGMENT - 1), item).address
+        left = Var(hits)
+        places = Vars([view.at(slot).address for view in (output.elements, output.indices)])
+        with repeat(lambda: left.value != 0):
+            back, (element_at, index_at) = ptx.highest_bit(left.value), places.values
+            View(element_at, item)[0] = View(last ^ (back * item.size), item).get()
+            View(index_at, WORD)[0] = last_index - back
+            left.value = left.value ^ (Int32(1) << back)
+            places.values = [element_at + item.size, index_at + WORD.size]

@@ -1,14 +1,14 @@
 """Keys of packed elements. A 16-bit key is the high half of its word."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 
-from cutlass import Int32
+from cutlass import Boolean, Int32, Uint32
 
 from kernels.device.flow import choose
 from kernels.device.ptx import on_pairs
 from kernels.device.scalar import blend, maximum, minimum, permute
-from kernels.encoding import INT_MAX, Format, ordered
+from kernels.encoding import INT_MAX, INT_MIN, Format, ordered
 
 _PAIR_MAGNITUDES = 0x7FFF7FFF
 
@@ -51,3 +51,13 @@ def group_key(words: Sequence[Int32], fmt: Format) -> Int32:
         words = [*words, *(word << 16 for word in words)]
     high, low = maximum(*words), minimum(*words)
     return choose(high >= 0, high, low ^ INT_MAX)
+
+
+def reaches(key: Int32, flip: Int32) -> Callable[[Int32], Boolean]:
+    """A test for elements whose key is at least `key`, which needs no key of theirs.
+
+    Their bit patterns are one unsigned interval. For a positive key it runs from there to the last
+    positive NaN. For a negative one it runs from +0, through all the positives, to the key's float.
+    """
+    start, width = maximum(key, 0) ^ (flip & INT_MIN), key ^ INT_MAX
+    return lambda element: Uint32(element - start) <= Uint32(width)

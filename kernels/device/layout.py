@@ -12,8 +12,7 @@ from typing import Any
 from cutlass import Int32, cute
 
 from kernels.device.collective import shuffle_from
-from kernels.device.views import Item, View
-from kernels.encoding import CHUNK_BYTES
+from kernels.device.views import LINE_BYTES, Item, View
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Arena:
     @classmethod
     def of_block(cls, held: bool = False) -> "Arena":
         """If `held`, the start stays in a register, where the assembler would derive it anew."""
-        start = Int32(cute.arch.get_dyn_smem(Int32, alignment=CHUNK_BYTES).toint())
+        start = Int32(cute.arch.get_dyn_smem(Int32, alignment=LINE_BYTES).toint())
         return cls(shuffle_from(start, 0) if held else start)
 
     def take(self, item: Item, count: Any = 1) -> View:

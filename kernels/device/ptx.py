@@ -140,6 +140,11 @@ def ones_after(count: Int32) -> Int32:
     return _instruction("shr.u32", Int32, -1, count)
 
 
+def highest_bit(value: Int32) -> Int32:
+    """The DSL derives it from `clz`, and the compiler then keeps both."""
+    return _instruction("bfind.u32", Int32, value)
+
+
 def add_where(condition: Boolean, value: Int32, amount: int) -> Int32:
     """One predicated add, where the compiler would select and then add."""
     return _asm(f"@$1 add.s32 $0, $0, {amount};", [Int32], [condition], initial=[value])[0]
@@ -165,6 +170,11 @@ def split(value: Int64) -> list[Int32]:
 def on_pairs(operation: str, a: Int32, b: Int32) -> Int32:
     """The `min` or `max` of each signed 16-bit half."""
     return _instruction(f"{operation}.s16x2", Int32, a, b)
+
+
+def opaque(value: Int64) -> Int64:
+    """The same value, which the compiler then cannot take apart."""
+    return _instruction("mov.b64", Int64, value)
 
 
 def opaque_one() -> Int32:

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from cutlass import Boolean, Int32, Int64
+from cutlass import Int32, Int64
 
-from kernels.device.flow import choose
+from kernels.device.flow import Vars, choose, when
 from kernels.device.scalar import maximum, minimum
 from kernels.device.views import WORD, View
 
@@ -14,14 +14,14 @@ class Ranges(NamedTuple):
     lengths: Int64
     n: Int64
 
-    @property
-    def given(self) -> Boolean:
-        return (self.starts | self.lengths) != 0
-
     def of(self, row: Int32 | Int64) -> tuple[Int32, Int64]:
         """The first index and the length, cut to the row whatever the caller gave."""
-        start = View(self.starts, WORD).get(row, self.starts != 0, 0)
-        length = View(self.lengths, WORD).get(row, self.lengths != 0, 0)
-        stop = choose(self.lengths != 0, minimum(Int64(start) + Int64(length), self.n), self.n)
-        first = maximum(start, 0)
-        return first, maximum(stop - Int64(first), Int64(0))
+        extent = Vars([Int32(0), self.n])
+        with when((self.starts | self.lengths) != 0):
+            start = View(self.starts, WORD).get(row, self.starts != 0, 0)
+            length = View(self.lengths, WORD).get(row, self.lengths != 0, 0)
+            stop = choose(self.lengths != 0, minimum(Int64(start) + Int64(length), self.n), self.n)
+            first = maximum(start, 0)
+            extent.values = [first, maximum(stop - Int64(first), Int64(0))]
+        first, length = extent.values
+        return first, length

@@ -41,12 +41,9 @@ class Swizzled:
         steps, _ = divide(byte, self._step_bytes)
         return byte ^ ((steps & (self._ways - 1)) * CHUNK_BYTES)
 
-    def offset(self, index: Int32, item: Item) -> Int32:
-        """The byte at which one item of up to a chunk lies."""
-        return self._moved(index * item.size)
-
     def at(self, index: Int32, item: Item) -> View:
-        return self.memory.of(BYTE).at(self.offset(index, item)).of(item)
+        """Where one item of up to a chunk lies."""
+        return self.memory.of(BYTE).at(self._moved(index * item.size)).of(item)
 
     def run(self, index: Int32, item: Item, count: int) -> list[View]:
         """Each chunk of `count` items: a segment, or an aligned power-of-two part of one."""

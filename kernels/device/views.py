@@ -75,6 +75,10 @@ class View:
         """The start of a row of a global array."""
         return self.at(Int64(index) * Int64(pitch))
 
+    def held(self) -> "View":
+        """This global view, with an address that is computed once and not for each access."""
+        return View(ptx.opaque(self.address), self.item)
+
     def of(self, item: Item) -> "View":
         """The same memory, as another kind of item."""
         return View(self.address, item)

@@ -32,3 +32,10 @@ class ShortSpec(Spec):
         if self.groups and self.k * self.groups[0] > self.n:
             return "a row must hold k groups"
         return None
+
+
+@dataclass(frozen=True)
+class RangedSpec(ShortSpec):
+    """The same, for calls with `starts` or `lengths`."""
+
+    kind, source = "ranged", "kernels.short.ranged:RangedRows"

@@ -17,7 +17,7 @@ dropped. Last, it reads the true values and swaps any neighbours that are out of
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,11 +32,10 @@ from kernels.device.collective import (
     shuffle_from,
     warp_index,
 )
-from kernels.device.flow import Var, Vars, choose, loop, when
+from kernels.device.flow import Vars, choose, loop, when
 from kernels.device.kernel import Kernel, Pointer
 from kernels.device.keys import element_keys, group_key
 from kernels.device.layout import Arena
-from kernels.device.ranges import Ranges
 from kernels.device.scalar import block_index, divide, maximum, minimum
 from kernels.device.swizzle import Swizzled
 from kernels.device.views import BYTE, WORD, Item, View, element
@@ -54,6 +53,14 @@ Ranking = Callable[[Int32], Int32]  # A map of keys that never reverses their or
 class WarpSpace(NamedTuple):
     staging: View  # Winners leave through here. It runs on over the first turn's rows.
     rows: View
+
+
+class Place(NamedTuple):
+    """Where a warp's tile lies in the batch."""
+
+    first_row: Int64
+    rows: Int32
+    staging: View
 
 
 class ShortRows(Kernel):
@@ -79,8 +86,6 @@ class ShortRows(Kernel):
     def kernel(
         self,
         x: Pointer,  # (rows, n)
-        starts: Pointer,  # (rows,), or 0
-        lengths: Pointer,  # (rows,), or 0
         values: Pointer,  # (rows, k)
         indices: Pointer,  # (rows, k)
         rows: Int64,
@@ -88,39 +93,49 @@ class ShortRows(Kernel):
         k: Int32,
         softmax: Int32,
         smallest: Int32,
-        missing: Int32,  # The value of a winner that a short range lacks.
     ) -> None:
-        spec, fmt, flip = self.spec, self.fmt, smallest * self.fmt.signs
+        flip = smallest * self.fmt.signs
+        for tile, place in self.my_tile(rows):
+            tile.fill(View(x, element(self.fmt)).row(place.first_row, n), place.rows, n, flip)
+            for row in self.turns(place):
+                winners, positions = self.select(tile, row)
+                elements = self.with_softmax([winner ^ flip for winner in winners], k, softmax)
+                self.store(place, row, k, (values, indices), elements, positions)
+
+    def my_tile(self, rows: Int64) -> Iterator[tuple[Tile, Place]]:
+        """Runs the loop's body once, in the warps that have rows."""
+        spec, fmt = self.spec, self.fmt
         warp = warp_index() if spec.warps > 1 else Int32(0)
         first_row = (Int64(block_index()) * spec.warps + Int64(warp)) * self.tile_rows
         space = self.layout(Arena.of_block())(warp)
         tile = Tile(fmt, Swizzled(space.rows, self.segment * fmt.size), self.tile_rows, spec.n)
-
         with when(first_row < rows):
-            tile_rows = Int32(minimum(rows - first_row, self.tile_rows))
-            ranges = Ranges(starts, lengths, Int64(n))
-            source = View(x, element(fmt)).row(first_row, n)
-            tile.fill(source, tile_rows, n, ranges, first_row, flip)
-            for row in loop(0, tile_rows, self.turn_rows) if spec.turns > 1 else [Int32(0)]:
-                winners, found = self.select(tile, row)
-                elements, positions = Vars([winner ^ flip for winner in winners]), Vars(found)
-                real = Var(k)  # Winners in this lane's row.
-                with when(ranges.given):
-                    my_row = minimum(row + divide(lane_index(), spec.lanes)[0], tile_rows - 1)
-                    first, length = ranges.of(first_row + Int64(my_row))
-                    real.value = minimum(Int32(length), k)
-                    positions.values = self.first_of([it + first for it in found], real.value, -1)
-                for dtype in floats.if_softmax(softmax, fmt):
-                    elements.values = self.softmax(elements.values, real.value, dtype)
-                with when(ranges.given):
-                    elements.values = self.first_of(elements.values, real.value, missing)
-                start = first_row + Int64(row)
-                outputs = [
-                    Output(View(values, element(fmt)).row(start, k), elements.values),
-                    Output(View(indices, WORD).row(start, k), positions.values),
-                ]
-                real_rows = minimum(tile_rows - row, self.turn_rows)
-                store_winners(outputs, spec.k, real_rows, k, space.staging)
+            yield (
+                tile,
+                Place(first_row, Int32(minimum(rows - first_row, self.tile_rows)), space.staging),
+            )
+
+    def turns(self, place: Place) -> Iterable[Int32]:
+        """The first row of each turn, counted within the tile."""
+        return loop(0, place.rows, self.turn_rows) if self.spec.turns > 1 else [Int32(0)]
+
+    def store(
+        self,
+        place: Place,
+        row: Int32,
+        k: Int32,
+        results: tuple[Pointer, Pointer],
+        *mine: list[Int32],
+    ) -> None:
+        """Writes one turn's values and indices."""
+        start, items = place.first_row + Int64(row), (element(self.fmt), WORD)
+        outputs = [
+            Output(View(at, item).row(start, k), it)
+            for at, item, it in zip(results, items, mine, strict=True)
+        ]
+        store_winners(
+            outputs, self.spec.k, minimum(place.rows - row, self.turn_rows), k, place.staging
+        )
 
     def select(self, tile: Tile, first_row: Int32) -> tuple[list[Int32], list[Int32]]:
         """This lane's share of its row's winners, best first: their bits and their positions."""
@@ -186,12 +201,15 @@ class ShortRows(Kernel):
         high = minimum(cut | self.position_mask, INT_MAX - 1) + 1
         return lambda key: (minimum(maximum(key, low), high) - cut) * (self.position_mask + 1)
 
-    def softmax(self, elements: list[Int32], k: Int32, dtype: str) -> list[Int32]:
-        logits = Vars([floats.to_float(element, dtype) for element in elements])
-        with when(k < self.spec.k):
-            logits.values = self.first_of(logits.values, k, -math.inf)
-        weights = floats.softmax(logits.values, partial(reduce_lanes, lanes=self.spec.lanes))
-        return [floats.from_float(weight, dtype) for weight in weights]
+    def with_softmax(self, elements: list[Int32], k: Int32, softmax: Int32) -> list[Int32]:
+        result = Vars(elements)
+        for dtype in floats.if_softmax(softmax, self.fmt):
+            logits = Vars([floats.to_float(element, dtype) for element in result.values])
+            with when(k < self.spec.k):
+                logits.values = self.first_of(logits.values, k, -math.inf)
+            weights = floats.softmax(logits.values, partial(reduce_lanes, lanes=self.spec.lanes))
+            result.values = [floats.from_float(weight, dtype) for weight in weights]
+        return result.values
 
     def first_of(self, items: list[Any], count: Int32, otherwise: Any) -> list[Any]:
         """This lane's items, with `otherwise` in place of those after its row's first `count`."""

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-from cutlass import Boolean, Int32, Int64
+from cutlass import Boolean, Int32
 
-from kernels.device.collective import WARP, lane_index, shuffle_from, sync_warp
+from kernels.device.collective import WARP, lane_index, sync_warp
 from kernels.device.flow import choose, loop, when
 from kernels.device.ptx import wait_for_copies
-from kernels.device.ranges import Ranges
-from kernels.device.scalar import divide, minimum, permute
+from kernels.device.scalar import divide, permute
 from kernels.device.swizzle import Swizzled
 from kernels.device.views import CHUNK, WORD, View, raw, words
 from kernels.encoding import LOWEST_BITS, Format
@@ -17,7 +16,7 @@ _LOADS_IN_FLIGHT = 16  # For unaligned rows: more hide latency and cost register
 _MOST_LOADED_CHUNKS = 512  # Word copies issue slower than loads, but hide a large tile's latency.
 
 
-def _batch(total: int, most: int) -> int:
+def batch_size(total: int, most: int) -> int:
     """The most items per lane that divide a warp's `total` evenly."""
     return max(size for size in range(1, most + 1) if total % (WARP * size) == 0)
 
@@ -45,26 +44,24 @@ class Tile:
         places = self.layout.run(slot, raw(self.fmt.size), count)
         return [word for place in places for word in place.of(part).get()]
 
-    def fill(
-        self, source: View, rows: Int32, n: Int32, ranges: Ranges, first_row: Int64, flip: Int32
-    ) -> None:
-        """Loads `rows` rows of `n` elements, or their ranges, and XORs each word with `flip`."""
-        whole = (n == self.capacity) & (rows == self.rows) & ~ranges.given
+    def fill(self, source: View, rows: Int32, n: Int32, flip: Int32) -> None:
+        """Loads `rows` rows of `n` elements, and XORs each word with `flip`."""
+        whole = (n == self.capacity) & (rows == self.rows)
         with when(whole):
             mine = source.of(CHUNK).at(lane_index())
             for first, place in self.layout.across_lanes(self._chunks):
                 place.start_copy(mine.at(first))
         with when(~whole):
             aligned, padding = (n & (self.fmt.per_chunk - 1)) == 0, flip ^ LOWEST_BITS
-            with when(ranges.given):
-                self._fill_by_range(
-                    source.of(raw(self.fmt.size)), rows, n, ranges, first_row, padding
-                )
-            with when(aligned & ~ranges.given):
+            with when(aligned):
                 self._fill_by_chunk(source.of(CHUNK), rows, n >> self.fmt.chunk_shift, padding)
-            with when(~aligned & ~ranges.given):
+            with when(~aligned):
                 self._fill_by_word(source.of(raw(self.fmt.size)), rows, n, padding)
         wait_for_copies()
+        self.finish(flip)
+
+    def finish(self, flip: Int32) -> None:
+        """Call once every slot is written."""
         sync_warp()
         with when(flip != 0):
             mine = self.layout.memory.of(CHUNK).at(lane_index())
@@ -82,7 +79,7 @@ class Tile:
     def _fill_by_word(self, source: View, rows: Int32, n: Int32, padding: Int32) -> None:
         """For rows that are not aligned to chunks; an odd 16-bit row is not to words either."""
         per_word, total = WORD.size // self.fmt.size, 4 * self._chunks
-        batch = _batch(total, _LOADS_IN_FLIGHT // per_word)
+        batch = batch_size(total, _LOADS_IN_FLIGHT // per_word)
         by_copy = (n & 1) == 0 if per_word == 2 else Boolean(self._chunks > _MOST_LOADED_CHUNKS)
         for first in loop(0, total, WARP * batch):
             tasks = []  # For each word: its place, its source, and the elements left in its row.
@@ -101,21 +98,3 @@ class Tile:
                 ]
                 for (place, _, _), parts in zip(tasks, loaded, strict=True):
                     place[0] = parts[0] if per_word == 1 else permute(parts[0], parts[1], 0x5410)
-
-    def _fill_by_range(
-        self, source: View, rows: Int32, n: Int32, ranges: Ranges, first_row: Int64, padding: Int32
-    ) -> None:
-        """Moves each range to the start of its row's slots. Each lane looks up one row's range."""
-        band, lane = min(self.rows, WARP), lane_index()
-        batch = _batch(band * self.capacity, _LOADS_IN_FLIGHT // 2)
-        for passed in loop(0, self.rows, band):
-            mine = passed + lane
-            start, length = ranges.of(first_row + Int64(minimum(mine, rows - 1)))
-            start, length = mine * n + start, choose(mine < rows, Int32(length), 0)
-            for first in loop(0, band * self.capacity, WARP * batch):
-                slots, loaded = [first + i * WARP + lane for i in range(batch)], []
-                for row, column in (divide(slot, self.capacity) for slot in slots):
-                    real = column < shuffle_from(length, row)
-                    loaded.append(source.get(shuffle_from(start, row) + column, real, padding))
-                for slot, element in zip(slots, loaded, strict=True):
-                    self.layout.at(passed * self.capacity + slot, source.item)[0] = element
