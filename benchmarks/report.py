@@ -204,7 +204,8 @@ def _indexers(points: Sequence[Point]) -> str:
 
 
 def _leads(leads: Sequence[float]) -> str:
-    return f"The lead is {_ratio(geometric_mean(leads))} in geometric mean, and {_ratio(min(leads))} at least."
+    mean, least = _ratio(geometric_mean(leads)), _ratio(min(leads))
+    return f"The lead is {mean} in geometric mean, and {least} at least."
 
 
 def _two_ways(points: Sequence[Point]) -> str:

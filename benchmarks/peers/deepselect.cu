@@ -4,40 +4,33 @@
 #include <cuda_kernels/v3/topk_select.cuh>
 #include <cuda_kernels/v3_cluster/topk_select.cuh>
 #include <cuda_kernels/v3_fp32/topk_select.cuh>
+#include <functional>
 
 #include "entry.h"
 
-template <typename T, int kMostK, int kThreads, int kResident, int kRound, int kBuffer, int kDepth,
-          int kCluster = 1>
-using Config = TopkSelectConfig<T, int32_t, false, false, false, kMostK, kThreads, kResident,
-                                kRound, kBuffer, kDepth, 512, kCluster, false>;
+template <typename T, int kLargestK, int kThreads, int kResident, int kRound, int kBuffer,
+          int kDepth, int kCluster = 1>
+using Tuned = TopkSelectConfig<T, int32_t, false, false, false, kLargestK, kThreads, kResident,
+                               kRound, kBuffer, kDepth, 512, kCluster, false>;
 
-template <int... kSettings>
-void Half(TopkSelectArgs call) {
-  topk_select_bf16_normal::run_topk_select_kernel<Config<nv_bfloat16, kSettings...>>(call);
-}
-
+using Half = nv_bfloat16;
 template <int kCluster>
-void HalfInClusters(TopkSelectArgs call) {
-  using Clustered = Config<nv_bfloat16, 1024, 512, 1, 8192, 4096, 5, kCluster>;
-  topk_select_bf16_cluster::run_topk_select_kernel<Clustered>(call);
-}
-
-template <int... kSettings>
-void Single(TopkSelectArgs call) {
-  topk_select_fp32::run_topk_select_kernel<Config<float, kSettings...>>(call);
-}
+using Clustered = Tuned<Half, 1024, 512, 1, 8192, 4096, 5, kCluster>;
+namespace half_rows = topk_select_bf16_normal;
+namespace clusters = topk_select_bf16_cluster;
+namespace float_rows = topk_select_fp32;
 
 // unsorted.py lists the dtype and the largest k of each.
-constexpr void (*kVariants[])(TopkSelectArgs) = {Half<512, 512, 1, 8192, 4096, 5>,
-                                                 Half<512, 256, 2, 4096, 4096, 4>,
-                                                 Half<512, 256, 3, 4096, 2048, 2>,
-                                                 Half<4096, 512, 1, 8192, 4096, 3>,
-                                                 HalfInClusters<2>,
-                                                 HalfInClusters<8>,
-                                                 HalfInClusters<16>,
-                                                 Single<512, 512, 1, 8192, 4096, 3>,
-                                                 Single<4096, 256, 1, 4096, 4096, 3>};
+const std::function<void(TopkSelectArgs&)> kVariants[] = {
+    half_rows::run_topk_select_kernel<Tuned<Half, 512, 512, 1, 8192, 4096, 5>>,
+    half_rows::run_topk_select_kernel<Tuned<Half, 512, 256, 2, 4096, 4096, 4>>,
+    half_rows::run_topk_select_kernel<Tuned<Half, 512, 256, 3, 4096, 2048, 2>>,
+    half_rows::run_topk_select_kernel<Tuned<Half, 4096, 512, 1, 8192, 4096, 3>>,
+    clusters::run_topk_select_kernel<Clustered<2>>,
+    clusters::run_topk_select_kernel<Clustered<8>>,
+    clusters::run_topk_select_kernel<Clustered<16>>,
+    float_rows::run_topk_select_kernel<Tuned<float, 512, 512, 1, 8192, 4096, 3>>,
+    float_rows::run_topk_select_kernel<Tuned<float, 4096, 256, 1, 4096, 4096, 3>>};
 
 // `indices` has a pitch that is a multiple of 16.
 extern "C" int Select(int variant, void* x, int* indices, uint32_t pitch, uint32_t rows, uint32_t n,

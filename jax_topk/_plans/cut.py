@@ -15,7 +15,7 @@ class Settings:
     threads: int
     cluster: int
     sample_shift: int  # A larger shift reads a smaller sample, and lists more.
-    ahead: int = 0  # Steps between a prefetch and its load.
+    bins: int = 0
 
 
 def plan(problem: Problem, target: Target, rows: int) -> Plan | None:
@@ -32,7 +32,12 @@ def _at_most(expected: float) -> int:
 
 
 def with_settings(problem: Problem, target: Target, settings: Settings) -> Plan:
-    kernel = target.manifest.only("cut", problem.bits, threads=settings.threads)
+    kernel = target.manifest.only(
+        "cut",
+        problem.bits,
+        threads=settings.threads,
+        **({"bins": settings.bins} if settings.bins else {}),
+    )
     cluster, shift = settings.cluster, settings.sample_shift
     rank = _at_most(problem.k / 2**shift)
     fixed, one = (kernel.shared_bytes({"capacity": capacity}) for capacity in (0, 1))
@@ -46,6 +51,7 @@ def with_settings(problem: Problem, target: Target, settings: Settings) -> Plan:
         "capacity": capacity if capacity * cluster >= min(rank << shift, problem.n) else 0,
         "sample_shift": shift,
         "sample_rank": rank,
-        "ahead": settings.ahead * settings.threads // 32,
+        # The fewer of the sample reach the bound, the further beyond its peak the k-th may lie.
+        "reach": max(6 - rank.bit_length(), -1),
     }
     return Plan([Launch(kernel, arguments, blocks_per_row=cluster, cluster=cluster)])

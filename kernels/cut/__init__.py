@@ -11,3 +11,4 @@ class CutSpec(Spec):
 
     kind, source = "cut", "kernels.cut.kernel:Cut"
     threads: int
+    bins: int  # At most one per thread. More save passes, but a team must add them all up.

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from cutlass import Int32, Int64, cute
 
 from kernels.cut import CutSpec
-from kernels.cut.search import Search, shift_for
+from kernels.cut.search import Search
 from kernels.cut.sources import QUAD, Run, Sample
 from kernels.cut.stream import TILE, List, Part, Stream
 from kernels.cut.team import Team
@@ -30,12 +30,11 @@ from kernels.device.flow import Var, Vars, choose, repeat, when
 from kernels.device.kernel import Kernel, Pointer
 from kernels.device.layout import Arena
 from kernels.device.ranges import Ranges
-from kernels.device.scalar import block_index, maximum, minimum
+from kernels.device.scalar import below, bit_length, block_index, maximum, minimum
 from kernels.device.views import WORD, Item, View, element, raw, words
 from kernels.encoding import Format
 
-_SAMPLE_BIN_SHIFT = 17  # Of a float32 key: the first bins span the four octaves under the peak.
-_FEW_HITS = 32  # With a lower rank, the k-th may well lie beyond the sample's peak.
+_SAMPLE_BITS = 25  # Of a float32 key: the first bins span the four octaves under the peak.
 _SAMPLE_SLACK_SHIFT = 3  # The bound may pass an eighth more of the sample, which saves a pass.
 
 
@@ -50,13 +49,14 @@ class Shared(NamedTuple):
 class Cut(Kernel):
     def __init__(self, spec: CutSpec, fmt: Format) -> None:
         self.fmt, self.threads, self.resident_blocks = fmt, spec.threads, 1024 // spec.threads
+        self.bins = spec.bins
 
     def facts(self) -> dict[str, Any]:
         return {**super().facts(), "tile": TILE, "capacity_step": QUAD}
 
     def layout(self, arena: Arena, capacity: Int32) -> Shared:
         tiles = arena.take(Item(TILE * self.fmt.size), self.threads // WARP)
-        search, tallies = Search.take(arena, self.fmt, self.threads), arena.take(words(2), WARP)
+        search, tallies = Search.take(arena, self.fmt, self.bins), arena.take(words(2), WARP)
         peaks = arena.take(WORD, WARP)
         listed = List(
             arena.take(WORD, capacity), arena.take(raw(self.fmt.size), capacity), capacity
@@ -79,25 +79,26 @@ class Cut(Kernel):
         capacity: Int32,  # Of each block's list: a multiple of four.
         sample_shift: Int32,  # The sample is one part in 2**sample_shift of the row.
         sample_rank: Int32,  # The bound is this far down the sample.
-        ahead: Int32,  # Tiles between a load and its prefetch, or 0.
+        reach: Int32,  # The list's bins span 2**reach times the way on to the sample's peak.
     ) -> None:
         fmt, item = self.fmt, element(self.fmt)
         row_index = block_index() >> team_shift
         team = Team(block_index() - (row_index << team_shift), team_shift, self.has_clusters)
-        first, length = Ranges(starts, lengths, n).of(row_index)
-        row = View(x, item).row(row_index, n).at(first)
+        first, wide_length = Ranges(starts, lengths, n).of(row_index)
+        length = Int32(wide_length)  # Unsigned, like every count here.
+        row = View(x, item).row(row_index, n).at(first).held()
         rows = View(values, item).row(row_index, k), View(indices, WORD).row(row_index, k)
         output = Output(*rows, values != 0, self.threads)
 
-        with when(length <= Int64(k)):
-            output.write_all(row, first, Int32(length), k, missing, team)
-        with when(length > Int64(k)):
+        with when(~below(k, length)):
+            output.write_all(row, first, length, k, missing, team)
+        with when(below(k, length)):
             shared, flip = self.layout(Arena.of_block(held=True), capacity), smallest * fmt.signs
             sample = Sample(fmt, self.threads, row, length, sample_shift, flip)
             search, part = shared.search.started(), Part.of(row, first, length, team)
-            stream = Stream(fmt, self.threads, part, shared.tiles, shared.tallies, ahead)
+            stream = Stream(fmt, self.threads, part, shared.tiles, shared.tallies)
             stream.start()
-            bound, shift = self.estimate(search, sample, sample_rank, shared.peaks)
+            bound, shift = self.estimate(search, sample, sample_rank, reach, shared.peaks)
             count = stream.collect(bound, flip, shared.list)
             sync_block()
 
@@ -115,7 +116,9 @@ class Cut(Kernel):
                 output.write(whole, lambda i, _: part.first_index + i, cut, shared.tallies)
             team.wait_for_readers()
 
-    def estimate(self, search: Search, sample: Sample, rank: Int32, peaks: View) -> list[Int32]:
+    def estimate(
+        self, search: Search, sample: Sample, rank: Int32, reach: Int32, peaks: View
+    ) -> list[Int32]:
         """A key that a little over k elements reach, and a bin width that suits those above it.
 
         Every block of a team takes the same sample, so they agree without a word.
@@ -123,13 +126,13 @@ class Cut(Kernel):
         peaks.set(warp_index(), reduce_warp(sample.my_peak(), "max"), lane_index() == 0)
         sync_block()
         peak = reduce_warp(peaks[lane_index() & (self.threads // WARP - 1)], "max")
-        start = Vars(search.under(peak, _SAMPLE_BIN_SHIFT - self.fmt.low_bits))
+        start = Vars(search.under(peak, _SAMPLE_BITS - self.fmt.low_bits))
         done = Var(sample.size <= rank)
         result = Vars(search.everything)
         with repeat(lambda: ~done.value):  # Twice at most. A loop keeps one copy of the code.
             slack = (rank >> _SAMPLE_SLACK_SHIFT) + 2
             cut = search.run(sample.keys, rank, start=start.values, slack=slack)
-            shift = shift_for(maximum(peak, cut.high) - cut.low) + Int32(rank < _FEW_HITS)
+            shift = search.shift_for(bit_length(maximum(peak, cut.high) - cut.low) + reach)
             result.values = [cut.low, minimum(shift, search.everything[1])]
             start.values, done.value = search.everything, cut.found
         return result.values

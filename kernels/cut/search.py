@@ -11,25 +11,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Int32, Uint32, cute
+from cutlass import Boolean, Int32, Uint32
 
 from kernels.cut.sources import Source
 from kernels.cut.team import Team
-from kernels.device.collective import (
-    WARP,
-    lane_index,
-    reduce_warp,
-    running_sum,
-    sync_block,
-    warp_index,
-)
-from kernels.device.flow import Var, Vars, choose, loop, repeat, when
+from kernels.device.collective import WARP, lane_index, reduce_warp, running_sum, sync_block
+from kernels.device.flow import Var, Vars, choose, repeat, when
 from kernels.device.layout import Arena
 from kernels.device.scalar import (
     below,
     bit_length,
     maximum,
-    minimum,
     shift_right,
     thread_index,
     unsigned_minimum,
@@ -37,10 +29,6 @@ from kernels.device.scalar import (
 from kernels.device.views import WORD, View, words
 from kernels.encoding import INT_MAX, INT_MIN, Format
 
-_DIGIT_BITS = 8
-_BINS = 1 << _DIGIT_BITS
-_BINS_PER_LANE = _BINS // WARP
-_HISTOGRAM = words(_BINS + 4)  # Keys outside the range go past the bins, which saves a branch.
 _SPOILED = 1 << 24  # More than a team's lists can hold. Added to a bin, it fails the search.
 
 
@@ -66,39 +54,46 @@ class Crossing(NamedTuple):
     inside_before: Int32
 
 
-def shift_for(width: Int32) -> Int32:
-    """The least at which the bins cover `width` + 1 keys."""
-    return maximum(bit_length(width) - _DIGIT_BITS, 0)
-
-
 @dataclass(frozen=True)
 class Search:
+    """Each bin belongs to one thread, the highest bin to the first."""
+
     fmt: Format
-    threads: int
+    bins: int
     histograms: View  # Two, in turn: one is cleared while the team may still read the other.
-    sums: View  # The team's histogram, and then that of its earlier blocks.
+    warp_sums: View
     mailbox: View
     turn: Any = None
 
     @classmethod
-    def take(cls, arena: Arena, fmt: Format, threads: int) -> "Search":
-        histograms, sums = arena.take(_HISTOGRAM, 2), arena.take(words(_BINS), 2)
-        return cls(fmt, threads, histograms, sums, arena.take(WORD, 8))
+    def take(cls, arena: Arena, fmt: Format, bins: int) -> "Search":
+        # Keys outside the range are counted past the bins, which saves a branch.
+        histograms, warp_sums = arena.take(words(bins + 4), 2), arena.take(words(2), WARP)
+        return cls(fmt, bins, histograms, warp_sums, arena.take(WORD, 8))
 
     def started(self) -> "Search":
         """Call once, before a barrier."""
-        self._clear(Int32(0))
+        self.histograms.of(WORD).set(thread_index(), Int32(0), thread_index() < self.bins)
         return replace(self, turn=Var(Int32(0)))
 
     @property
-    def everything(self) -> list[Int32]:
-        """The lowest key, and the shift at which the bins cover all keys."""
-        return [Int32(INT_MIN >> self.fmt.low_bits), Int32(self.fmt.bits - _DIGIT_BITS)]
+    def _digit_bits(self) -> int:
+        return self.bins.bit_length() - 1
 
-    def under(self, peak: Int32, shift: int) -> list[Int32]:
-        """A start whose bins, of 2**shift keys, end at `peak`."""
-        span = (_BINS - 1) << shift
+    @property
+    def everything(self) -> list[Int32]:
+        """A start that covers all keys: the lowest one, and a shift."""
+        return [Int32(INT_MIN >> self.fmt.low_bits), Int32(self.fmt.bits - self._digit_bits)]
+
+    def under(self, peak: Int32, bits: int) -> list[Int32]:
+        """A start that covers 2**bits keys, and whose last bin begins at `peak`."""
+        shift = max(bits - self._digit_bits, 0)
+        span = (self.bins - 1) << shift
         return [maximum(peak, (INT_MIN >> self.fmt.low_bits) + span) - span, Int32(shift)]
+
+    def shift_for(self, bits: Int32) -> Int32:
+        """The least at which the bins cover 2**bits keys."""
+        return maximum(bits - self._digit_bits, 0)
 
     def run(
         self,
@@ -116,81 +111,63 @@ class Search:
         few keys, or if any block of the team says that its own are `spoiled`.
         """
         lowest, shift = start or self.everything
-        highest, zero = Int32(INT_MAX >> self.fmt.low_bits), Int32(0)
-        state, goes_on = (
-            Vars([Boolean(True), lowest, highest, need, shift, zero, zero]),
-            Var(Boolean(True)),
-        )
+        highest, zero, last = Int32(INT_MAX >> self.fmt.low_bits), Int32(0), self.bins - 1
+        state = Vars([Boolean(True), lowest, highest, need, shift, zero, zero])
+        goes_on = Var(Boolean(True))
         with repeat(lambda: goes_on.value):
-            now, bins = Found(*state.values), self.histograms.at(self.turn.value).of(WORD)
+            now, counts = Found(*state.values), self.histograms.at(self.turn.value).of(WORD)
 
             def count(key: Int32) -> None:
                 distance = key - now.low
-                counted = Uint32(distance) <= Uint32(now.high - now.low)
-                digit = unsigned_minimum(shift_right(distance, now.shift), _BINS - 1)
-                bins.increment(choose(counted, digit, _BINS))
+                in_range = Uint32(distance) <= Uint32(now.high - now.low)
+                digit = unsigned_minimum(shift_right(distance, now.shift), last)
+                counts.increment(choose(in_range, digit, self.bins))
 
             source(count)
             if spoiled is not None:
-                bins.fetch_add(_BINS - 1, Int32(_SPOILED), spoiled & (thread_index() == 0))
-            crossing = self._find_crossing(bins, now.need, team)
+                counts.fetch_add(last, Int32(_SPOILED), spoiled & (thread_index() == 0))
+            crossing = self._find_crossing(counts, now.need, team)
 
             low = now.low + (crossing.digit << now.shift)
-            bin_width = choose(crossing.digit == _BINS - 1, Int32(-1), (Int32(1) << now.shift) - 1)
+            bin_width = choose(crossing.digit == last, Int32(-1), (Int32(1) << now.shift) - 1)
             width, needed = unsigned_minimum(now.high - low, bin_width), now.need - crossing.above
             found = below(crossing.inside - 1, INT_MIN if spoiled is None else _SPOILED - 1)
             goes_on.value = found & (width != 0) & (crossing.inside - needed > slack)
-            shift = shift_for(width)
             before = now.above_before + crossing.above_before, crossing.inside_before
-            state.values = Found(found, low, low + width, needed, shift, *before)
+            state.values = Found(
+                found, low, low + width, needed, self.shift_for(bit_length(width)), *before
+            )
         return Found(*state.values)
 
-    def _clear(self, turn: Int32) -> None:
-        quads = self.histograms.at(turn).of(words(4))
-        quads.set(thread_index(), [Int32(0)] * 4, thread_index() < _BINS // 4)
-
-    def _find_crossing(self, bins: View, need: Int32, team: Team | None) -> Crossing:
+    def _find_crossing(self, counts: View, need: Int32, team: Team | None) -> Crossing:
+        """A running sum down the bins, of the team's keys and of its earlier blocks' keys."""
         team.meet() if team else sync_block()
         self.turn.value = self.turn.value ^ 1
-        self._clear(self.turn.value)
-        several = Boolean(False)
-        if team and team.can_be_several:
-            several = team.size > 1
-            with when(several):
-                self._add_up(bins, team)
-        with when(warp_index() == 0):
-            totals = View(choose(several, self.sums.address, bins.address), WORD)
-            self._scan(totals, self.sums.at(1).of(WORD), several, need)
+        thread, lane = thread_index(), lane_index()
+        digit, warp, has_bin = self.bins - 1 - thread, thread >> 5, thread < self.bins
+        inside, upto = Vars([Int32(0)] * 2), Vars([Int32(0)] * 2)
+        with when(has_bin):
+            inside.values = team.add_up(counts.at(digit)) if team else [counts[digit], Int32(0)]
+            self.histograms.at(self.turn.value).of(WORD)[digit] = Int32(0)
+            total, earlier = inside.values
+            upto.values = running_sum(total), running_sum(earlier) if team else earlier
+            self.warp_sums.set(warp, upto.values, lane == WARP - 1)
+        sync_block()
+        with when(has_bin):
+            higher = self.warp_sums.get(lane, lane < warp, 0)[: 2 if team else 1]
+            above = [
+                reduce_warp(a, "add") + b - c
+                for a, b, c in zip(higher, upto.values, inside.values, strict=False)
+            ]
+            (total, earlier), above_before = inside.values, above[1] if team else Int32(0)
+            enough = ~below(above[0] + total, need)
+            with when(below(above[0], need) & (enough | (digit == 0))):
+                self.mailbox.of(words(4))[0] = [
+                    digit,
+                    above[0],
+                    choose(enough, total, 0),
+                    above_before,
+                ]
+                self.mailbox[4] = earlier
         sync_block()
         return Crossing(*self.mailbox.of(words(4)).get(), self.mailbox[4])
-
-    def _add_up(self, bins: View, team: Team) -> None:
-        for digit in loop(thread_index(), _BINS, self.threads):
-            for i, total in enumerate(team.add_up(bins.at(digit))):
-                self.sums.at(i).of(WORD)[digit] = total
-        sync_block()
-
-    def _scan(self, totals: View, earlier: View, several: Boolean, need: Int32) -> None:
-        """One warp walks down the bins, a run of them in each lane, and mails the crossing."""
-        first, run = _BINS - _BINS_PER_LANE * (lane_index() + 1), words(_BINS_PER_LANE)
-        counts = totals.at(first).of(run).get()
-        mine = sum(counts[1:], counts[0])
-        upto = running_sum(mine)
-        lanes_short = Int32(cute.arch.popc(cute.arch.vote_ballot_sync(below(upto, need))))
-        leads = lane_index() == minimum(lanes_short, WARP - 1)
-        above, digit, inside = upto - mine, first + (_BINS_PER_LANE - 1), counts[-1]
-        reached = above
-        for i in reversed(range(1, _BINS_PER_LANE)):
-            reached = reached + counts[i]
-            lower = below(reached, need)
-            digit, above = choose(lower, first + (i - 1), digit), choose(lower, reached, above)
-            inside = choose(lower, counts[i - 1], inside)
-        inside = choose(lanes_short == WARP, Int32(0), inside)
-        self.mailbox.of(words(4)).set(0, [digit, above, inside, Int32(0)], leads)
-        self.mailbox.set(4, Int32(0), leads)
-        with when(several):
-            counts = earlier.at(first).of(run).get()
-            cut = choose(leads, digit, choose(below(upto, need), Int32(-1), _BINS))
-            higher = [choose(first + i > cut, it, 0) for i, it in enumerate(counts)]
-            self.mailbox.set(3, reduce_warp(sum(higher[1:], higher[0]), "add"), leads)
-            self.mailbox.set(4, earlier[digit], leads)

@@ -9,7 +9,7 @@ from cutlass import Boolean, Int32, Int64
 from kernels.device.collective import WARP, lane_index, warp_index
 from kernels.device.flow import Vars, choose, loop, when
 from kernels.device.keys import element_keys, group_key
-from kernels.device.scalar import below, maximum, shift_right, thread_index, unsigned_minimum
+from kernels.device.scalar import below, shift_right, thread_index, unsigned_minimum
 from kernels.device.views import CHUNK, View, words
 from kernels.encoding import LOWEST_BITS, Format, ordered
 
@@ -33,13 +33,13 @@ class Sample:
     """One burst from each stretch of 2**shift bursts, at a place that follows no period."""
 
     def __init__(
-        self, fmt: Format, threads: int, row: View, length: Int64, shift: Int32, flip: Int32
+        self, fmt: Format, threads: int, row: View, length: Int32, shift: Int32, flip: Int32
     ) -> None:
         """Starts to load the first batch."""
         self._fmt, self._threads, self._shift, self._flip = fmt, threads, shift, flip
         burst = fmt.per_chunk << _BURST_SHIFT
         skipped = -(Int32(row.address) >> (fmt.size // 2)) & (burst - 1)  # Up to a burst's start.
-        chunks = maximum(Int32((length - Int64(skipped)) >> fmt.chunk_shift), 0)
+        chunks = shift_right(length - unsigned_minimum(skipped, length), fmt.chunk_shift)
         self._chunks = row.at(skipped).of(CHUNK)
         self._count = chunks >> (shift + _BURST_SHIFT) << _BURST_SHIFT
         self.size = self._count * fmt.per_chunk

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from kernels.cut.team import Team
 from kernels.device import ptx
@@ -26,9 +26,9 @@ from kernels.device.collective import (
 )
 from kernels.device.flow import Var, Vars, choose, repeat, when
 from kernels.device.keys import reaches
-from kernels.device.scalar import below, maximum, minimum, shift_right
+from kernels.device.scalar import below, maximum, shift_right, unsigned_minimum
 from kernels.device.swizzle import Swizzled
-from kernels.device.views import CHUNK, LINE_BYTES, WORD, View, raw
+from kernels.device.views import CHUNK, WORD, View, raw
 from kernels.encoding import Format
 
 _SEGMENT = 32  # Elements per lane, so that its hits fill a word.
@@ -50,15 +50,15 @@ class Part(NamedTuple):
     length: Int32  # Unsigned.
 
     @classmethod
-    def of(cls, row: View, first_index: Int32, length: Int64, team: Team) -> "Part":
-        skew = Int64(row.misalignment())
-        tiles = Int32((skew + length + (TILE - 1)) >> _TILE_SHIFT)
-        share = Int64((tiles + team.size - 1) >> team.shift) * TILE
-        start = Int64(team.rank) * share - skew
-        first, stop = maximum(start, Int64(0)), minimum(start + share, length)
-        return cls(
-            row.at(first), first_index + Int32(first), Int32(maximum(stop - first, Int64(0)))
+    def of(cls, row: View, first_index: Int32, length: Int32, team: Team) -> "Part":
+        skew = row.misalignment()
+        share = (shift_right(skew + length - 1, _TILE_SHIFT + team.shift) + 1) * TILE
+        first, stop = (
+            unsigned_minimum(it * share - skew, length) for it in (team.rank, team.rank + 1)
         )
+        first = choose(team.rank == 0, Int32(0), first)
+        elements = row.at(Int64(Uint32(first))).held()
+        return cls(elements, first_index + first, stop - first)
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,6 @@ class Stream:
     part: Part
     tiles: View
     tallies: View  # Two words per warp, used in turn so that a step needs one barrier.
-    ahead: Int32
 
     def start(self) -> None:
         """Starts the first loads, which then run behind the search for a bound."""
@@ -134,10 +133,6 @@ class Stream:
                 partial = (lane < 2 * per_chunk) & ((end & (per_chunk - 1)) != 0)
                 with when(partial & (at >= start) & (at < stop)):
                     staged.at(at, item)[0] = source.of(item)[at]
-            per_line = LINE_BYTES // self.fmt.size
-            wanted = (self.ahead != 0) & (tile + self.ahead < self._tile_count - 1)
-            with when(wanted & (lane < TILE // per_line)):
-                source.prefetch(self.ahead * TILE + lane * per_line)
 
     def _hits(self, tile: Int32, passes: Callable[[Int32], Boolean]) -> Int32:
         """A bit for each of this lane's elements that reaches the bound, the first one highest."""
@@ -152,8 +147,10 @@ class Stream:
             found = Int32(0)
             for i, element in enumerate(elements):
                 found = ptx.add_where(passes(element), found, 1 << (_SEGMENT - 1 - i))
-            first, stop = (ptx.ones_after(maximum(end - mine, 0)) for end in self._extent(tile))
-            hits.value = found & first & ~stop
+            hits.value = found
+            with when((tile == 0) | (tile == self._tile_count - 1)):
+                first, stop = (ptx.ones_after(maximum(end - mine, 0)) for end in self._extent(tile))
+                hits.value = found & first & ~stop
         return hits.value
 
     def _append(self, hits: Int32, tile: Int32, slot: Int32, output: List) -> None:

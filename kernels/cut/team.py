@@ -6,10 +6,10 @@ from cutlass import Int32, cute
 
 from kernels.device import ptx
 from kernels.device.collective import sync_block
-from kernels.device.flow import choose, when
+from kernels.device.flow import Vars, choose, when
 from kernels.device.views import View
 
-MOST_BLOCKS = 16
+_MOST_SHIFT = 4  # A cluster has at most 16 blocks.
 
 
 class Team(NamedTuple):
@@ -30,14 +30,28 @@ class Team(NamedTuple):
 
     def add_up(self, word: View) -> tuple[Int32, Int32]:
         """The sum of this shared word over the team, and over the blocks before this one."""
-        ranks = [self.rank ^ i for i in range(1, MOST_BLOCKS)]  # So no two ask one block at once.
-        terms = [
-            ptx.load_from_block(word.address, it, i < self.size) for i, it in enumerate(ranks, 1)
-        ]
-        total, earlier = word.get(), Int32(0)
-        for bit in range(MOST_BLOCKS.bit_length() - 1):  # The ranks that first differ in this bit.
-            half = sum(terms[(1 << bit) - 1 : (2 << bit) - 1], Int32(0))
-            total, earlier = total + half, earlier + choose(self.rank & (1 << bit) != 0, half, 0)
+        if not self.can_be_several:
+            return word.get(), Int32(0)
+
+        def others(bit: int) -> Int32:
+            """Those whose rank first differs in this bit. No two blocks ask one at once."""
+            terms = [
+                ptx.load_from_block(word.address, self.rank ^ i, self.shift > bit)
+                for i in range(1 << bit, 2 << bit)
+            ]
+            return sum(terms[1:], terms[0])
+
+        halves = Vars([Int32(0)] * _MOST_SHIFT)
+        for shifts in ((1, 2), (3,), (4,)):  # A small team skips the loads that it does not need.
+            with when((self.shift >= shifts[0]) & (self.shift <= shifts[-1])):
+                halves.values = [
+                    others(bit) if bit < shifts[-1] else Int32(0) for bit in range(_MOST_SHIFT)
+                ]
+        total = sum(halves.values, word.get())
+        earlier = sum(
+            (choose(self.rank & (1 << bit) != 0, it, 0) for bit, it in enumerate(halves.values)),
+            Int32(0),
+        )
         return total, earlier
 
     def finish_reading(self) -> None:

@@ -43,7 +43,9 @@ def check(x, k, mode="largest"):
 
 @every_width
 @pytest.mark.parametrize(
-    "fields", [(128, 1, 3, 1), (256, 1, 5), (256, 16, 4), (512, 4, 6), (1024, 2, 4, 2)], ids=str
+    "fields",
+    [(128, 1, 3), (256, 1, 5), (256, 16, 4), (512, 4, 6), (1024, 2, 4), (512, 8, 4)],
+    ids=str,
 )
 @pytest.mark.parametrize(("n", "k"), [(5001, 1), (16384, 2048), (40003, 600), (9000, 8999)])
 def test_every_kind_of_row_for_every_team(settings, dtype, fields, n, k):
