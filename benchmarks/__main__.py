@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import grid, report
-from benchmarks.peers import flashinfer, quack, unsorted
+from benchmarks.peers import flashinfer, native, quack, unsorted
 
 SECTIONS = (
     "grid",
@@ -20,6 +20,8 @@ SECTIONS = (
     "indexers",
     "lengths",
     "routers",
+    "steps",
+    "models",
     "plain",
     "export",
 )
@@ -40,7 +42,9 @@ def measure(sections: Sequence[str], path: Path) -> None:
         "scaling": robustness.by_size(grid.SCALING),
         "indexers": indexers.measure(),
         "lengths": indexers.with_lengths(),
-        "routers": routers.measure(),
+        "routers": routers.against_sglang(),
+        "steps": routers.steps(),
+        "models": routers.models(),
         "plain": paths.plain(),
         "export": paths.export(),
     }
@@ -73,6 +77,7 @@ def main() -> None:
         shapes = [*grid.SHAPES, *grid.random_shapes()]
         quack.build((shape, dtype) for shape in shapes for dtype in grid.DTYPES)
         flashinfer.build()
+        native.build("sglang_route", "sglang_route.cu", native.sglang_flags)
         unsorted.build(shape for shapes in grid.INDEXERS.values() for shape in shapes)
     if options.only is None:
         measure(options.sections, options.json)

@@ -2,7 +2,7 @@
 
 import math
 import random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 DTYPES = ("bfloat16", "float32")
 ELEMENTS = 2**26  # Several times a Hopper GPU's L2 cache in either dtype.
@@ -91,4 +91,25 @@ INDEXERS = {
     ],
     "huge k": [Shape(1024, 65536, 8192), Shape(16, 1048576, 32768)],
     "random": indexer_shapes(),
+}
+
+_DEEPSEEK_V2: dict[str, Any] = {"normalize": False, "groups": 8, "kept_groups": 3, "group_top": 1}
+_BIASED: dict[str, Any] = {"score": "sigmoid", "bias": True, "scale": 2.5}
+MODELS: dict[str, tuple[int, dict[str, Any]]] = {  # The experts, and the arguments of `route`.
+    "Mixtral": (8, {"k": 2}),
+    "gpt-oss-20b": (32, {"k": 4}),
+    "gpt-oss-120b": (128, {"k": 4}),
+    "Qwen3": (128, {"k": 8}),
+    "Qwen3-Coder": (160, {"k": 8}),
+    "Qwen3.5": (256, {"k": 8}),
+    "Qwen3-Next": (512, {"k": 10}),
+    "DeepSeek-V2-Lite": (64, {"k": 6, "normalize": False}),
+    "OLMoE": (64, {"k": 8, "normalize": False}),
+    "DeepSeek-V2": (160, {"k": 6, **_DEEPSEEK_V2}),
+    "DeepSeek-V3": (256, {"k": 8, "groups": 8, "kept_groups": 4, **_BIASED}),
+    "Kimi K2": (384, {"k": 8, **_BIASED}),
+    "Nemotron 3": (512, {"k": 22, **_BIASED}),
+    "DeepSeek-V4": (256, {"k": 6, "score": "sqrt_softplus", "bias": True}),
+    "Llama 4 Scout": (16, {"k": 1, "score": "sigmoid", "normalize": False}),
+    "Llama 4 Maverick": (128, {"k": 1, "score": "sigmoid", "normalize": False}),
 }

@@ -164,23 +164,40 @@ def _scaling(results: Results) -> str:
     return _table(["Rows × N, k", "Sorted", *columns], rows)
 
 
-def _routers(results: Results) -> str:
-    def share(point: Point, kernels: bool) -> str:
-        parts = point["times"][OURS]["parts"]
-        return _micros(sum(length for name, length in parts if name.startswith(OURS) == kernels))
+def _by_case(points: Sequence[Point], columns: dict[str, Callable[[Point], str]]) -> str:
+    rows = [
+        [
+            pair[0].get("case") or Shape(*pair[0]["shape"]),
+            *(_both(pair, c) for c in columns.values()),
+        ]
+        for pair in _pairs(points)
+    ]
+    return _table(["Call", *columns], rows)
+
+
+def _against(peer: str, points: Sequence[Point]) -> str:
+    columns: dict[str, Callable[[Point], str]] = {
+        OURS: lambda p: _micros(time(p, OURS)),
+        peer: lambda p: _micros(time(p, peer)),
+        "Lead": lambda p: _ratio(lead(p, peers=[peer])),
+    }
+    return f"{_leads([lead(p, peers=[peer]) for p in points])}\n\n{_by_case(points, columns)}"
+
+
+def _steps(results: Results) -> str:
+    def parts(point: Point) -> list[float]:
+        return [length for _, length in point["forward"][OURS]["parts"]]
 
     columns: dict[str, Callable[[Point], str]] = {
-        "lax.top_k": lambda p: _micros(time(p, "lax.top_k", "times")),
-        OURS: lambda p: _micros(time(p, OURS, "times")),
-        "Lead": lambda p: _ratio(lead(p, "times", ["lax.top_k"])),
-        "In our kernels": lambda p: share(p, True),
-        "In XLA's fusions": lambda p: share(p, False),
+        "Launches": lambda p: str(len(parts(p))),
+        "route": lambda p: _micros(time(p, OURS)),
+        "Built from topk": lambda p: _micros(time(p, "topk")),
+        "Lead": lambda p: _ratio(lead(p, peers=["topk"])),
+        "Backward efficiency": lambda p: (
+            f"{p['backward_bytes'] / results['copy_bandwidth'] * 1e6 / parts(p)[-1]:.0%}"
+        ),
     }
-    rows = [
-        [pair[0]["router"], pair[0]["experts"], *(_both(pair, c) for c in columns.values())]
-        for pair in _pairs(results["routers"])
-    ]
-    return _table(["Router", "Experts", *columns], rows)
+    return _by_case(results["steps"], columns)
 
 
 def _indexers(points: Sequence[Point]) -> str:
@@ -215,14 +232,7 @@ def _two_ways(points: Sequence[Point]) -> str:
         second: lambda p: _micros(p["times"][second]),
         "Ratio": lambda p: f"{p['times'][second] / p['times'][first]:.2f}",
     }
-    rows = [
-        [
-            pair[0].get("case") or Shape(*pair[0]["shape"]),
-            *(_both(pair, c) for c in columns.values()),
-        ]
-        for pair in _pairs(points)
-    ]
-    return _table(["Call", *columns], rows)
+    return _by_case(points, columns)
 
 
 def markdown(results: Results) -> str:
@@ -245,7 +255,9 @@ def markdown(results: Results) -> str:
         ),
         ("data", "Forward by kind of data, relative to normal rows", lambda: _data(results)),
         ("scaling", "Scaling and scratch memory", lambda: _scaling(results)),
-        ("routers", "Routers at 16384 tokens, forward plus backward", lambda: _routers(results)),
+        ("routers", "Routers, forward", lambda: _against("SGLang", results["routers"])),
+        ("steps", "Routers, forward plus backward", lambda: _steps(results)),
+        ("models", "Each model's router at 262144 tokens", lambda: _two_ways(results["models"])),
         ("plain", "The plain JAX path", lambda: _two_ways(results["plain"])),
         ("export", "Exports with a symbolic batch", lambda: _two_ways(results["export"])),
     ]

@@ -1,4 +1,4 @@
-"""Whole routers, from logits to weights and back, with this library and with `lax.top_k`."""
+"""`route`: against SGLang, against the same router built from `topk`, and for each real model."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,72 +7,108 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 
 import jax_topk
 from benchmarks import timing, workloads
-from benchmarks.grid import DTYPES
+from benchmarks.grid import DTYPES, MODELS
+from benchmarks.peers import native
 
-TOKENS, K = 16384, 8
-TopK = Callable[..., tuple[Array, Array]]
-
-
-def lax_topk(
-    x: Array, k: int, softmax: bool = False, select_by: Array | None = None
-) -> tuple[Array, Array]:
-    values, indices = lax.top_k(x if select_by is None else select_by, k)
-    if select_by is not None:
-        values = jnp.take_along_axis(x, indices, axis=-1)
-    return (
-        jax.nn.softmax(values.astype(jnp.float32)).astype(x.dtype) if softmax else values
-    ), indices
+BIASED = "DeepSeek-V3", "Kimi K2"
+MANY, SOME = 262144, 16384  # Tokens.
+Router = Callable[[Array, Array], tuple[Array, Array]]
+topk = partial(jax_topk.topk, implementation="cuda")
 
 
-def qwen3(topk: TopK, logits: Array, bias: Array) -> tuple[Array, Array]:
-    return topk(logits, K, softmax=True)
+def fused(name: str, logits: Array, bias: Array) -> tuple[Array, Array]:
+    options = MODELS[name][1]
+    return jax_topk.route(
+        logits, **{**options, "bias": bias if "bias" in options else None}, implementation="cuda"
+    )
 
 
-def sigmoid_router(topk: TopK, logits: Array, bias: Array, groups: int) -> tuple[Array, Array]:
-    scores = jax.nn.sigmoid(logits.astype(jnp.float32))  # These models gate in float32.
+def from_topk(name: str, logits: Array, bias: Array) -> tuple[Array, Array]:
+    """A biased router, in the fastest way that `topk` alone allows."""
+    options, scores = MODELS[name][1], jax.nn.sigmoid(logits.astype(jnp.float32))
     ranking = lax.stop_gradient(scores + bias)
-    if groups > 1:
-        grouped = ranking.reshape(TOKENS, groups, -1)
-        _, best = topk(topk(grouped, 2)[0].sum(-1), groups // 2)
+    if groups := options.get("groups"):
+        grouped = ranking.reshape(len(logits), groups, -1)
+        _, best = topk(topk(grouped, 2)[0].sum(-1), options["kept_groups"])
         kept = (best[:, :, None] == jnp.arange(groups)).any(1)
         ranking = jnp.where(kept[:, :, None], grouped, -jnp.inf).reshape(logits.shape)
-    weights, experts = topk(scores, K, select_by=ranking)
-    return (2.5 * weights / weights.sum(-1, keepdims=True)).astype(logits.dtype), experts
+    weights, experts = topk(scores, options["k"], select_by=ranking)
+    return options["scale"] * weights / weights.sum(-1, keepdims=True), experts
 
 
-ROUTERS: dict[str, tuple[int, Callable[..., tuple[Array, Array]]]] = {
-    "Qwen3": (128, qwen3),
-    "DeepSeek-V3": (256, partial(sigmoid_router, groups=8)),
-    "Kimi K2": (384, partial(sigmoid_router, groups=1)),
-}
-_TOPKS: dict[str, TopK] = {
-    "jax_topk": partial(jax_topk.topk, implementation="cuda"),
-    "lax.top_k": lax_topk,
-}
+def _inputs(name: str, tokens: int, dtype: str) -> tuple[Array, Array]:
+    experts = MODELS[name][0]
+    return workloads.normal(tokens, experts, dtype), jnp.array(
+        0.1 * workloads.host_normal(2, experts, "float32")[1]
+    )
 
 
-def _step(route: Any, topk: TopK, logits: Array, bias: Array, cotangent: Array) -> list[Array]:
-    weights, pull_back, experts = jax.vjp(lambda x: route(topk, x, bias), logits, has_aux=True)
+def _check(name: str, ours: Any, theirs: Any) -> None:
+    """Rounding moves a near tie now and then, so 99% of the tokens must agree."""
+    for a, b in zip(ours, theirs, strict=True):
+        a, b = (np.sort(np.asarray(it[:1024], np.float32)) for it in (a, b))
+        if np.isclose(a, b, rtol=0.02, atol=0.02).all(axis=-1).mean() < 0.99:
+            raise RuntimeError(f"the two {name} routers disagree")
+
+
+def _times(**calls: Callable[[], Any]) -> dict[str, Any]:
+    return {name: timing.measure(call)._asdict() for name, call in calls.items()}
+
+
+def against_sglang() -> Iterator[dict[str, Any]]:
+    for name in BIASED:
+        run = jax.jit(partial(fused, name))
+        for tokens in (16, 1024, SOME, MANY):
+            for dtype in DTYPES:
+                logits, bias = _inputs(name, tokens, dtype)
+                results = jax.block_until_ready(run(logits, bias))
+                outputs = [torch.zeros_like(torch.from_dlpack(it)) for it in results]
+                tensors = *map(torch.from_dlpack, (logits, bias)), *outputs
+                peer = native.bind(
+                    "sglang_route", "Route", *tensors, *logits.shape, logits.itemsize
+                )
+                peer()
+                _check(name, results, [it.cpu() for it in outputs])
+                times = _times(jax_topk=partial(run, logits, bias), SGLang=peer)
+                yield {"case": f"{name}, {tokens} tokens", "dtype": dtype, "forward": times}
+
+
+def _step(router: Router, logits: Array, bias: Array, cotangent: Array) -> list[Array]:
+    weights, pull_back, experts = jax.vjp(lambda x: router(x, bias), logits, has_aux=True)
     return [weights, experts, *pull_back(cotangent)]
 
 
-def measure() -> Iterator[dict[str, Any]]:
-    for name, (experts, route) in ROUTERS.items():
+def steps() -> Iterator[dict[str, Any]]:
+    """Forward plus backward."""
+    for name in BIASED:
+        runs = [jax.jit(partial(_step, partial(router, name))) for router in (fused, from_topk)]
+        for tokens in (SOME, MANY):
+            for dtype in DTYPES:
+                arrays = *_inputs(name, tokens, dtype), workloads.normal(tokens, 8, "float32")
+                ours, theirs = (partial(run, *arrays) for run in runs)
+                _check(name, ours(), theirs())
+                moved = arrays[0].nbytes + 3 * arrays[2].nbytes  # It reads three arrays of k words.
+                times = _times(jax_topk=ours, topk=theirs)
+                yield {
+                    "case": f"{name}, {tokens} tokens",
+                    "dtype": dtype,
+                    "backward_bytes": moved,
+                    "forward": times,
+                }
+
+
+def models() -> Iterator[dict[str, Any]]:
+    for name, (experts, options) in MODELS.items():
         for dtype in DTYPES:
-            logits, cotangent = (workloads.normal(TOKENS, n, dtype) for n in (experts, K))
-            inputs = logits, 0.1 * logits[-1], cotangent
-            jobs = {key: (partial(_step, route, topk), *inputs) for key, topk in _TOPKS.items()}
-            steps = {
-                key: partial(step, *inputs) for key, step in workloads.compile_all(jobs).items()
+            logits, bias = _inputs(name, MANY, dtype)
+            calls = {
+                "Bare topk": partial(jax.jit(partial(topk, k=options["k"])), logits),
+                "route": partial(jax.jit(partial(fused, name)), logits, bias),
             }
-            for actual, expected in zip(*(step() for step in steps.values()), strict=True):
-                # XLA may round the ranking differently in the two programs and move a near tie.
-                close = np.isclose(np.float32(actual), np.float32(expected), rtol=0.02, atol=0.02)
-                if close.all(axis=-1).mean() < 0.99:
-                    raise RuntimeError(f"the two {name} routers disagree in {dtype}")
-            times = {key: timing.measure(step)._asdict() for key, step in steps.items()}
-            yield {"router": name, "experts": experts, "dtype": dtype, "times": times}
+            times = {key: timing.measure(call).summed for key, call in calls.items()}
+            yield {"case": f"{name}: {experts}, {options['k']}", "dtype": dtype, "times": times}

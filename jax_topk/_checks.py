@@ -27,6 +27,21 @@ def real_array(name: str, value: Any) -> Array:
     return array
 
 
+def floating_array(name: str, value: Any) -> Array:
+    array = real_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"{name} must be floating-point, but is {array.dtype}")
+    return array
+
+
+def static_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a static number, but got {value!r}")
+    if not abs(float(value)) <= float(np.finfo(np.float32).max):
+        raise ValueError(f"{name} must be finite in float32, but is {value}")
+    return float(value)
+
+
 def static_integer(name: str, value: Any) -> int:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(

@@ -70,7 +70,10 @@ class Operation:
         ad.primitive_transposes[self.primitive] = by_position
 
     def define_pruning(self, rule: Callable[[Any, Sequence[bool]], Any]) -> None:
-        """`rule(options, whether each result is used)` gives the options that suffice."""
+        """`rule(options, whether each result is used)` gives the options that suffice.
+
+        A pruned call may yet be differentiated, so the JVP rule must ask for its results again.
+        """
 
         def prune(used: Sequence[bool], equation: Any) -> tuple[list[bool], Any]:
             params = {**equation.params, "options": rule(equation.params["options"], used)}
@@ -136,6 +139,10 @@ class Operation:
             except NoKernel as reason:
                 options.dispatch.fall_back(reason)
         return lowered(_on_each_shard(in_plain_jax, ctx))
+
+
+def zero_tangent(array: Array) -> ad.Zero:
+    return ad.Zero(jax.typeof(array).to_tangent_aval())
 
 
 def _named(names: Sequence[str], items: Sequence[Any]) -> dict[str, Any]:

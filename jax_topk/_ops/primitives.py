@@ -19,7 +19,7 @@ from jax_topk import _plans
 from jax_topk._ops import forward
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._ops.forward import Selection
-from jax_topk._ops.operation import Arrays, Launch, Operation
+from jax_topk._ops.operation import Arrays, Launch, Operation, zero_tangent
 from jax_topk._plans import Problem
 from jax_topk._reference import plain
 from jax_topk._runtime.custom_call import Column
@@ -91,21 +91,17 @@ def named_select(options: Selection, **operands: Array | None) -> tuple[Array, A
     return checkpoint_name(values, CHECKPOINT_NAME), checkpoint_name(indices, CHECKPOINT_NAME)
 
 
-def _zero_tangent(array: Array) -> ad.Zero:
-    return ad.Zero(jax.typeof(array).to_tangent_aval())
-
-
 def _select_jvp(
     options: Selection, primals: Mapping[str, Array], tangents: Mapping[str, Any]
 ) -> Any:
-    values, indices = named_select(options, **primals)
-    tangent: Any = _zero_tangent(values)
+    values, indices = named_select(options._replace(wants_values=True), **primals)
+    tangent: Any = zero_tangent(values)
     if not isinstance(tangents["x"], ad.Zero):
         gaps = "starts" in primals or "lengths" in primals
         dense = Dense(primals["x"].shape[-1], options.dispatch.quiet(), gaps)
         weights = values if options.softmax else None
         (tangent,) = pick(dense, dense=tangents["x"], indices=indices, weights=weights)
-    return [values, indices], [tangent, _zero_tangent(indices)]
+    return [values, indices], [tangent, zero_tangent(indices)]
 
 
 def _linear_jvp(

@@ -57,9 +57,17 @@ def _backward(
 _winners_with_vjp.defvjp(_forward, _backward)
 
 
-def varying_with(array: Array, other: Array) -> Array:
-    """`array`, typed as varying over the `shard_map` axes that `other` varies over."""
-    return jnp.where(True, array, jnp.zeros_like(other, array.dtype, shape=()))  # It folds away.
+def varying_together(*arrays: Any) -> Any:
+    """Types each array as varying over the `shard_map` axes that any of them varies over."""
+
+    def widened(array: Array) -> Array:
+        for other in [it for it in jax.tree.leaves(arrays) if it is not array]:
+            array = jnp.where(
+                True, array, jnp.zeros_like(other, array.dtype, shape=())
+            )  # It folds away.
+        return array
+
+    return jax.tree.map(widened, arrays)
 
 
 def _run(
@@ -71,9 +79,7 @@ def _run(
 
 def topk(options: Options, x: Array, ranges: Ranges) -> Winners:
     """The ranges must have the leading axes of x, and their sharding."""
-    for array in jax.tree.leaves(ranges):
-        x = varying_with(x, array)
-    ranges = jax.tree.map(lambda array: varying_with(array, x), ranges)
+    x, ranges = varying_together(x, ranges)
     return _run(
         options, Dense(x.shape[-1], options.dispatch.quiet(), ranges.given), x, None, ranges
     )
@@ -81,5 +87,5 @@ def topk(options: Options, x: Array, ranges: Ranges) -> Winners:
 
 def take(options: Options, x: Array, indices: Array, gaps: bool) -> Winners:
     """The winners of x that another array has chosen. With `gaps`, an index may be -1."""
-    x, indices = varying_with(x, indices), varying_with(indices, x)
+    x, indices = varying_together(x, indices)
     return _run(options, Dense(x.shape[-1], options.dispatch, gaps), x, indices, Ranges())

@@ -59,6 +59,11 @@ def _plainly_sharded(array: Array) -> Array:
     return _reshard(array, _sharding(array, *_spec(array)))
 
 
+def with_whole_rows(array: Array) -> Array:
+    """Gathers an explicitly sharded last axis."""
+    return _reshard(array, _sharding(array, *_spec(array)[:-1], None))
+
+
 def _beside(x: Array, array: Array) -> Array:
     """Broadcasts an array with a last axis of one to the rows of x, sharded as they are."""
     array = lax.expand_dims(_plainly_sharded(array), range(x.ndim - array.ndim))

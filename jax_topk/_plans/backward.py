@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from jax_topk._plans.problem import MOST_IN_BLOCK, Problem, ceil_div, power_of_two
 from jax_topk._plans.target import Target
+from jax_topk._runtime.manifest import Kernel
 from jax_topk._runtime.program import ROWS, Arguments, Buffer, Launch, Plan
 
 _PERIOD_WRITTEN_BYTES = 16 << 20  # Between bursts of prefetches: more evicts them unused.
@@ -20,13 +21,28 @@ class Settings:
 def plan(problem: Problem, target: Target, rows: int) -> Plan:
     if problem.k > MOST_IN_BLOCK:
         return _fill_and_spread(problem, target, rows)
-    settings = Settings(**target.settings("backward", rows, problem.row_bytes, problem.k))
-    return with_settings(problem, target, rows, settings)
+    return with_settings(problem, target, rows, tuned(problem, target, rows))
+
+
+def tuned(problem: Problem, target: Target, rows: int) -> Settings:
+    return Settings(**target.settings("backward", rows, problem.row_bytes, problem.k))
 
 
 def with_settings(problem: Problem, target: Target, rows: int, settings: Settings) -> Plan:
-    threads, items, patch_bytes = settings.threads, settings.items, settings.patch_bytes
-    kernel = target.manifest.only("backward", problem.bits, threads=threads, items=items)
+    kernel = target.manifest.only(
+        "backward", problem.bits, threads=settings.threads, items=settings.items
+    )
+    launch, weights = (
+        patches(kernel, problem, rows, settings.patch_bytes),
+        "weights" if problem.softmax else "cotangent",
+    )
+    softmax: Arguments = {"softmax": problem.softmax_code(kernel), "weights": Buffer(weights)}
+    return Plan([replace(launch, arguments={**launch.arguments, **softmax})])
+
+
+def patches(kernel: Kernel, problem: Problem, rows: int, patch_bytes: int) -> Launch:
+    """A launch with the arguments that every kernel that builds patches takes."""
+    threads, items = kernel["threads"], kernel["items"]
     row_threads = power_of_two(ceil_div(problem.k, items))
     band_rows = max(min(patch_bytes // problem.row_bytes, threads // row_threads), 1)
     blocks, step = ceil_div(problem.row_bytes, patch_bytes), kernel["span_step"]
@@ -41,8 +57,6 @@ def with_settings(problem: Problem, target: Target, rows: int, settings: Setting
         **{name: Buffer(name) for name in ("cotangent", "indices", "gradient")},
         "n": problem.n,
         "k": problem.k,
-        "softmax": problem.softmax_code(kernel),
-        "weights": Buffer("weights" if problem.softmax else "cotangent"),
         "rows": ROWS,
         "row_shift": row_threads.bit_length() - 1,
         "rows_per_block": band_rows,
@@ -50,13 +64,13 @@ def with_settings(problem: Problem, target: Target, rows: int, settings: Setting
         "span": span,
         "period": period if rows > period * band_rows else 0,
     }
-    return Plan([Launch(kernel, arguments, band_rows, blocks)])
+    return Launch(kernel, arguments, band_rows, blocks)
 
 
 def _fill_and_spread(problem: Problem, target: Target, rows: int) -> Plan:
     """It takes no softmax."""
-    (patches,) = plan(replace(problem, k=1), target, rows).launches
-    zeros = replace(patches, arguments={**patches.arguments, "k": 0, "period": 0})
+    (launch,) = plan(replace(problem, k=1), target, rows).launches
+    zeros = replace(launch, arguments={**launch.arguments, "k": 0, "period": 0})
     kernel = target.manifest.only("spread", problem.bits)
     blocks = ceil_div(problem.k, kernel["winners_per_block"])
     buffers = {name: Buffer(name) for name in ("cotangent", "indices", "gradient")}

@@ -14,8 +14,12 @@ def plan(problem: Problem, target: Target, rows: int) -> Plan | None:
     ]
     if not fitting:
         return None
-    cheapest = min(fitting, key=lambda it: it["n"] * (1 + it["k"].bit_length()))  # n log k
-    return with_kernel(problem, cheapest)
+    return with_kernel(problem, min(fitting, key=cost))
+
+
+def cost(kernel: Kernel) -> int:
+    """n log k"""
+    return kernel["n"] * (1 + kernel["k"].bit_length())
 
 
 def with_kernel(problem: Problem, kernel: Kernel) -> Plan:

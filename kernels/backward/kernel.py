@@ -10,7 +10,8 @@ of a negative one does not enter the softmax.
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
@@ -32,6 +33,28 @@ _SPAN_STEP = 64  # Stretches are multiples of this, so that in either width they
 class Shared(NamedTuple):
     partials: View
     patch: View
+
+
+class Geometry(NamedTuple):
+    """The arguments that cut the gradient into patches. `Backward.kernel` explains them."""
+
+    rows: Int64
+    n: Int64
+    k: Int32
+    row_shift: Int32
+    rows_per_block: Int32
+    blocks_per_row: Int32
+    span: Int32
+    period: Int32
+
+
+class Winners(NamedTuple):
+    """One thread's."""
+
+    loaded: list[list[Int32]]  # From each input.
+    real: list[Boolean]
+    elements: Vars  # What the gradient gets at their indices.
+    partials: View
 
 
 class Backward(Kernel):
@@ -64,17 +87,48 @@ class Backward(Kernel):
         span: Int32,  # Columns per block.
         period: Int32,  # Bands between bursts of prefetches, a power of two; or 0.
     ) -> None:
+        fmt, geometry = (
+            self.fmt,
+            Geometry(rows, n, k, row_shift, rows_per_block, blocks_per_row, span, period),
+        )
+        inputs = View(indices, WORD), View(cotangent, raw(fmt.size)), View(weights, raw(fmt.size))
+        with self.patch(gradient, inputs, geometry, reads_last=softmax != 0) as winners:
+            columns, *rest = winners.loaded
+            incoming, shares = ([word << fmt.low_bits for word in it] for it in rest)
+            winners.elements.values = incoming
+            for dtype in floats.if_softmax(softmax, fmt):
+                g, p = ([floats.to_float(word, dtype) for word in it] for it in (incoming, shares))
+                g = [
+                    choose(index < 0, Float32(0), it) for index, it in zip(columns, g, strict=True)
+                ]
+                result = self.through_softmax(g, p, row_shift, winners.partials)
+                winners.elements.values = [floats.from_float(value, dtype) for value in result]
+
+    @contextmanager
+    def patch(
+        self,
+        gradient: Pointer,
+        inputs: Sequence[View],
+        geometry: Geometry,
+        reads_last: Boolean | bool = True,
+    ) -> Iterator[Winners]:
+        """Writes this block's patch. The body turns what was loaded into the winners' elements.
+
+        The first of the `inputs` is the indices.
+        """
+        rows, n, k, row_shift, rows_per_block, blocks_per_row, span, period = geometry
         fmt, shared = self.fmt, self.layout(Arena.of_block(), rows_per_block, span)
         band, part = divide(block_index(), blocks_per_row)
         first_row, first_column = Int64(band) * Int64(rows_per_block), part * span
         band_rows = Int32(minimum(rows - first_row, Int64(rows_per_block)))
-        inputs = View(indices, WORD), View(cotangent, raw(fmt.size)), View(weights, raw(fmt.size))
 
-        row, winners = self.my_winners(first_row, band_rows, k, row_shift)
+        row, mine = self.my_winners(first_row, band_rows, k, row_shift)
         # Nothing touches these before the barrier, or the zeroing would wait for the loads.
-        columns = [inputs[0].get(at, ok) for at, ok in winners]
-        incoming = [inputs[1].get(at, ok, 0) for at, ok in winners]
-        shares = [inputs[2].get(at, ok & (softmax != 0), 0) for at, ok in winners]
+        loaded = [
+            [inputs[0].get(at, ok) for at, ok in mine],
+            [inputs[1].get(at, ok, 0) for at, ok in mine],
+            [inputs[2].get(at, ok & reads_last, 0) for at, ok in mine],
+        ]
         with when((period != 0) & (part == 0)):
             self.prefetch_next_period(inputs, band, period, rows, rows_per_block, k)
 
@@ -86,14 +140,11 @@ class Backward(Kernel):
             shared.patch.at(at).of(CHUNK)[0] = [Int32(0)] * 4
         sync_block()
 
-        elements = Vars([word << fmt.low_bits for word in incoming])
-        for dtype in floats.if_softmax(softmax, fmt):
-            g = [floats.to_float(word << fmt.low_bits, dtype) for word in incoming]
-            g = [choose(index < 0, Float32(0), it) for index, it in zip(columns, g, strict=True)]
-            p = [floats.to_float(word << fmt.low_bits, dtype) for word in shares]
-            result = self.through_softmax(g, p, row_shift, shared.partials)
-            elements.values = [floats.from_float(value, dtype) for value in result]
-        for index, value, (_, ok) in zip(columns, elements.values, winners, strict=True):
+        winners = Winners(
+            loaded, [ok for _, ok in mine], Vars([Int32(0)] * len(mine)), shared.partials
+        )
+        yield winners
+        for index, value, ok in zip(loaded[0], winners.elements.values, winners.real, strict=True):
             column = index - first_column
             shared.patch.set(skew + row * width + column, value, ok & below(column, width))
         sync_block()

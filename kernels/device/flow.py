@@ -4,7 +4,7 @@ A Python `if` or `for` runs while tracing and is unrolled. `when`, `loop` and `r
 branches. A value that changes under a branch lives in a `Var`, which ends up in a register.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -60,6 +60,12 @@ def loop(start: Int32 | int, stop: Int32 | int, step: Int32 | int = 1) -> Iterat
     for index in cutlass.for_generate(*bounds, unroll=cutlass.LoopUnroll(count=1)):
         yield index
         cutlass.yield_out()
+
+
+def steps(stop: Int32, step: int = 1) -> Iterable[Int32]:
+    """From 0: a `loop`, or if `stop` is a constant, its unrolled form."""
+    constant = isinstance(stop.value, int)
+    return map(Int32, range(0, stop.value, step)) if constant else loop(0, stop, step)
 
 
 def choose(condition: Boolean, a: Any, b: Any) -> Any:

@@ -177,6 +177,11 @@ def opaque(value: Int64) -> Int64:
     return _instruction("mov.b64", Int64, value)
 
 
+def touch(parameter: Int32) -> None:
+    """Counts as a read, so that the DSL keeps the parameter."""
+    _asm("", [], [parameter], pure=False)
+
+
 def opaque_one() -> Int32:
     """A 1 that the compiler cannot see through."""
     return _asm("mov.u32 $0, %lanemask_eq; popc.b32 $0, $0;", [Int32], [])[0]
@@ -208,3 +213,20 @@ def round_to_high_half(value: Float32, dtype: str) -> Int32:
 def exp2(value: Float32) -> Float32:
     """Within a few units in the last place. Results below 2**-126 become zero."""
     return _instruction("ex2.approx.ftz.f32", Float32, value)
+
+
+def square_root(value: Float32) -> Float32:
+    return _instruction("sqrt.approx.ftz.f32", Float32, value)
+
+
+def times(a: Float32, b: Float32 | float) -> Float32:
+    """A product that is rounded on its own, and never fused with a sum."""
+    return _instruction("mul.rn.f32", Float32, a, Float32(b))
+
+
+def fma(a: Float32, b: Float32 | float, c: Float32 | float) -> Float32:
+    return _instruction("fma.rn.f32", Float32, a, Float32(b), Float32(c))
+
+
+def lower_or_nan(a: Float32, b: Float32) -> Float32:
+    return _instruction("min.NaN.f32", Float32, a, b)

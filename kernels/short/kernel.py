@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from kernels.device import floats
 from kernels.device.collective import (
@@ -137,8 +137,13 @@ class ShortRows(Kernel):
             outputs, self.spec.k, minimum(place.rows - row, self.turn_rows), k, place.staging
         )
 
-    def select(self, tile: Tile, first_row: Int32) -> tuple[list[Int32], list[Int32]]:
-        """This lane's share of its row's winners, best first: their bits and their positions."""
+    def select(
+        self, tile: Tile, first_row: Int32, drops_nothing: Boolean | None = None
+    ) -> tuple[list[Int32], list[Int32]]:
+        """This lane's share of its row's winners, best first: their bits and their positions.
+
+        With `drops_nothing`, all float32 elements are known to end in zeros where positions go.
+        """
         spec, mask = self.spec, self.position_mask
         row_start = (first_row + divide(lane_index(), spec.lanes)[0]) * spec.n
         ops = WarpOps(spec.offload)
@@ -151,7 +156,8 @@ class ShortRows(Kernel):
             cut = keys[-1] & ~mask  # The high bits of the k-th.
             if spec.lanes > 1:
                 cut = shuffle_from(cut, lane_index() | (spec.lanes - 1))
-            with when(any_lane(ops.best_loser >= cut)):
+            in_doubt = any_lane(ops.best_loser >= cut)
+            with when(in_doubt if drops_nothing is None else in_doubt & ~drops_nothing):
                 again = self.tournament(tile, row_start, ops, self.rank_by_dropped_bits(cut))
                 # Winners above the cut tie in the second ranking, so they keep their first places.
                 positions.values = [

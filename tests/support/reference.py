@@ -33,6 +33,10 @@ def cuda_text(function, *arguments):
     return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
 
 
+def cuda_operations(function, *arguments):
+    return set(re.findall(r"stablehlo\.(\w+)", cuda_text(function, *arguments)))
+
+
 def launches(function, *arguments):
     return cuda_text(function, *arguments).count("custom_call @jax_topk_launch_v2")
 

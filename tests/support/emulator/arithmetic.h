@@ -77,7 +77,8 @@ inline Formula Conversion(const Instruction& it, Type from) {
   if (name.back() == '2' && to.bits == 16) {
     return FORMULA(ToHalf(Float(a), brain) << 16 | ToHalf(Float(b), brain));
   }
-  if (to.is_float && from.is_float && from.bits == 16) return FORMULA(Bits(FromHalf(a)));
+  if (to.is_float && from.is_float && from.bits == 16)
+    return FORMULA(std::isnan(FromHalf(a)) ? 0x7FFFFFFF : Bits(FromHalf(a)));
   if (to.is_float && !from.is_float) return FORMULA(Bits(float(from(a))));
   if (!to.is_float && from.is_float && (it.Has("rzi") || it.Has("rni"))) {
     long double most = to.Cut(-1) >> to.is_signed, least = to.is_signed ? -most - 1 : 0;
@@ -105,17 +106,28 @@ inline Word Logic(Word a, Word b, Word c, Word table) {
   return uint32_t(result);
 }
 
+// Unlike std::fmax, it ignores a signalling NaN too, and puts +0 above -0.
+inline float Larger(float a, float b) {
+  return std::isnan(b) || a > b || (a == b && std::signbit(b)) ? a : b;
+}
+
 inline Formula FloatFormula(const Instruction& it) {
   float least = it.Has("ftz") ? 0x1p-126f : 0;
-  auto out = [=](float value) { return Bits(std::fabs(value) < least ? value * 0 : value); };
+  constexpr Word kNan = 0x7FFFFFFF;  // The only NaN that a GPU's arithmetic gives.
+  bool spreads_nan = it.Has("NaN");
+  auto out = [=](float value) {
+    return std::isnan(value) ? kNan : Bits(std::fabs(value) < least ? value * 0 : value);
+  };
   return std::map<std::string, Formula>{
       {"add", FORMULA(out(Float(a) + Float(b)))},
       {"sub", FORMULA(out(Float(a) - Float(b)))},
       {"mul", FORMULA(out(Float(a) * Float(b)))},
       {"div", FORMULA(out(Float(a) / Float(b)))},
       {"fma", FORMULA(out(std::fma(Float(a), Float(b), Float(c))))},
-      {"min", FORMULA(out(std::fmin(Float(a), Float(b))))},
-      {"max", FORMULA(out(std::fmax(Float(a), Float(b))))},
+      {"min", FORMULA(spreads_nan && std::isunordered(Float(a), Float(b))
+                          ? kNan
+                          : out(-Larger(-Float(a), -Float(b))))},
+      {"max", FORMULA(out(Larger(Float(a), Float(b))))},
       {"neg", FORMULA(out(-Float(a)))},
       {"abs", FORMULA(out(std::fabs(Float(a))))},
       {"ex2", FORMULA(out(std::exp2(Float(a))))},

@@ -1,0 +1,117 @@
+"""Plans for kernels/route: one launch each way."""
+
+from dataclasses import dataclass, replace
+
+from jax_topk._plans import backward, problem, short
+from jax_topk._plans.problem import ceil_div
+from jax_topk._plans.target import Target
+from jax_topk._reference.router import Router
+from jax_topk._runtime.manifest import Kernel
+from jax_topk._runtime.program import ROWS, Arguments, Buffer, Launch, Plan
+
+_WARP, _QUAD = 32, 4
+_MOST_EXPERTS = 1024
+
+
+@dataclass(frozen=True)
+class Problem:
+    router: Router
+    dtype: str
+    n: int
+    has_bias: bool = False
+    wants_chosen: bool = True
+
+    @property
+    def is_fused(self) -> bool:
+        """A lane stands for a winner or a group, so there can be 32 of each."""
+        return self.n <= _MOST_EXPERTS and max(self.router.k, self.router.groups) <= _WARP
+
+    @property
+    def groups(self) -> int:
+        """Groups that are all kept need no lanes of their own."""
+        return self.router.groups if self.router.kept_groups < self.router.groups else 1
+
+
+def forward(call: Problem, target: Target, rows: int) -> Plan:
+    """The buffers are `logits`, any `bias`, `weights`, `experts` and `chosen`."""
+    tiles = [it for it in target.manifest.find("route_tile", 32) if _tile_serves(it, call)]
+    if tiles and target.settings("route", rows, _QUAD * call.n, call.router.k)["tiles"]:
+        return with_tiles(call, min(tiles, key=short.cost))
+    return with_warps(call, target)
+
+
+def _tile_serves(kernel: Kernel, call: Problem) -> bool:
+    lanes, rest = divmod(call.n // call.groups, kernel["n"] // kernel["lanes"])  # Of a group.
+    groups_fit = call.groups == 1 or (not rest and lanes.bit_count() == 1)
+    return (
+        call.n <= kernel["n"]
+        and call.router.k <= kernel["k"]
+        and call.n % _QUAD == 0
+        and groups_fit
+    )
+
+
+def with_tiles(call: Problem, kernel: Kernel) -> Plan:
+    lanes = (
+        kernel["lanes"]
+        if call.groups == 1
+        else call.n // call.groups * kernel["lanes"] // kernel["n"]
+    )
+    return Plan([Launch(kernel, _arguments(call, kernel, lanes), kernel["rows_per_block"])])
+
+
+def with_warps(call: Problem, target: Target) -> Plan:
+    lanes, size = 1 << (_WARP // call.groups).bit_length() - 1, call.n // call.groups  # Of a group.
+    share = ceil_div(size, lanes * _QUAD) * _QUAD
+    kernels = target.manifest.find("route_warp", 32)
+    arguments = {**_arguments(call, kernels[0], lanes), "group_size": size, "share": share}
+    serving = (
+        it
+        for it in kernels
+        if it["share"] >= share and it["constants"].items() <= arguments.items()
+    )
+    kernel = min(serving, key=lambda it: (it["share"], -len(it["constants"])))
+    return Plan([Launch(kernel, arguments, kernel["rows_per_block"])])
+
+
+def _arguments(call: Problem, kernel: Kernel, group_lanes: int) -> Arguments:
+    router = call.router
+    return {
+        **{name: Buffer(name) for name in ("logits", "weights", "experts")},
+        "bias": Buffer("bias") if call.has_bias else 0,
+        "chosen": Buffer("chosen") if call.wants_chosen else 0,
+        "rows": ROWS,
+        "n": call.n,
+        "k": router.k,
+        "dtype": kernel["dtypes"][call.dtype],
+        "score": kernel["scores"][router.score],
+        "by_logits": not call.has_bias and router.groups == 1,
+        "normalize": router.normalize,
+        "scale": router.scale,
+        "groups": call.groups,
+        "kept_groups": min(router.kept_groups, call.groups),
+        "group_top": router.group_top,
+        "group_shift": group_lanes.bit_length() - 1,
+    }
+
+
+def gradient(call: Problem, target: Target, rows: int) -> Plan:
+    """The buffers are `cotangent`, `indices`, `chosen` or if dense `logits`, and `gradient`."""
+    router, winners = call.router, problem.Problem(call.dtype, call.n, call.router.k, softmax=True)
+    kernel = target.manifest.only(
+        "route_dense" if router.is_dense else "route_gradient", winners.bits
+    )
+    common: Arguments = {"dtype": winners.softmax_code(kernel), "scale": router.scale}
+    if router.is_dense:
+        buffers = {name: Buffer(name) for name in ("cotangent", "indices", "logits", "gradient")}
+        arguments: Arguments = {**buffers, **common, "rows": ROWS, "n": call.n, "k": router.k}
+        return Plan([Launch(kernel, arguments, kernel["rows_per_block"])])
+    launch = backward.patches(
+        kernel, winners, rows, backward.tuned(winners, target, rows).patch_bytes
+    )
+    rules: Arguments = {
+        "chosen": Buffer("chosen"),
+        "score": kernel["scores"][router.score],
+        "normalize": router.normalize,
+    }
+    return Plan([replace(launch, arguments={**launch.arguments, **common, **rules})])

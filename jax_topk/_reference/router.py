@@ -1,0 +1,86 @@
+"""`route` in plain JAX, around any top-k."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_topk._reference import plain
+
+_TINY_LOGIT = -17.0  # Below it, softplus(x) is exp(x) to float32's precision.
+
+
+class Router(NamedTuple):
+    """The static arguments of `route`."""
+
+    k: int
+    score: str
+    groups: int
+    kept_groups: int
+    group_top: int
+    normalize: bool
+    scale: float
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the weights depend on every logit, and not only on the chosen ones."""
+        return self.score == "softmax" and not self.normalize
+
+
+def choose(
+    router: Router, best: Callable[[Array, int], Array], logits: Array, bias: Array | None
+) -> Array:
+    """The experts. `best(x, k)` gives the indices of a top-k."""
+    if bias is None and router.groups == 1:
+        return best(logits, router.k)
+    wide = logits.astype(jnp.float32)
+    ranking = (
+        jax.nn.softmax(wide) if router.score == "softmax" else _lifted(router.score, wide, 0.0)
+    )
+    ranking = ranking if bias is None else ranking + bias
+    if router.kept_groups == router.groups:
+        return best(ranking, router.k)
+    grouped = ranking.reshape(
+        *ranking.shape[:-1], router.groups, ranking.shape[-1] // router.groups
+    )
+    values = plain.gather(grouped, best(grouped, router.group_top)).sum(axis=-1)
+    kept = (best(values, router.kept_groups)[..., None] == jnp.arange(router.groups)).any(axis=-2)
+    # In bits, so that the dropped groups rank below even -inf, and the others above them.
+    bits = lax.bitcast_convert_type(grouped, jnp.int32)
+    bits = jnp.where(kept[..., None], jnp.where(bits == -1, -2, bits), -1)
+    return best(lax.bitcast_convert_type(bits, jnp.float32).reshape(ranking.shape), router.k)
+
+
+def _lifted(score: str, x: Array, offset: Array | float) -> Array:
+    """The score, times a factor that depends on `offset` alone and is 1 at 0.
+
+    Each branch gets only inputs at which its derivatives are finite.
+    """
+    if score == "sigmoid":
+        low = jnp.where(x < 0, x, offset)
+        return jnp.where(x < 0, jnp.exp(low - offset) * jax.nn.sigmoid(-low), jax.nn.sigmoid(x))
+    tiny = x < _TINY_LOGIT
+    root = jnp.sqrt(jax.nn.softplus(jnp.where(tiny, 0, x))) * jnp.exp(
+        -jnp.maximum(offset, _TINY_LOGIT) / 2
+    )
+    return jnp.where(tiny, jnp.exp((jnp.where(tiny, x, offset) - offset) / 2), root)
+
+
+def weights(router: Router, chosen: Array, logits: Array | None) -> Array:
+    """Of the chosen logits, in float32. Only a dense router needs all the `logits`."""
+    chosen = jnp.where(chosen == -jnp.inf, jnp.finfo(jnp.float32).min, chosen)
+    if logits is not None and router.is_dense:
+        wide = logits.astype(jnp.float32)
+        peak = lax.stop_gradient(wide.max(axis=-1, keepdims=True))
+        shares = jnp.exp(chosen - peak) / jnp.exp(wide - peak).sum(axis=-1, keepdims=True)
+    elif router.score == "softmax":
+        shares = jax.nn.softmax(chosen)
+    elif router.normalize:  # Relative to the largest, so that no sum underflows.
+        peak = lax.stop_gradient(chosen.max(axis=-1, keepdims=True))
+        lifted = _lifted(router.score, chosen, jnp.minimum(peak, 0))
+        shares = lifted / lifted.sum(axis=-1, keepdims=True)
+    else:
+        shares = _lifted(router.score, chosen, 0.0)
+    return shares * jnp.float32(router.scale)

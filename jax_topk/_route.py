@@ -1,0 +1,102 @@
+"""`jax_topk.route`."""
+
+from functools import partial
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_topk import _checks
+from jax_topk._ops import routing
+from jax_topk._ops.fallback import Dispatch
+from jax_topk._reference.router import Router
+
+
+def route(
+    logits: ArrayLike,
+    k: int,
+    *,
+    score: Literal["softmax", "sigmoid", "sqrt_softplus"] = "softmax",
+    bias: ArrayLike | None = None,
+    groups: int = 1,
+    kept_groups: int | None = None,
+    group_top: int = 2,
+    normalize: bool = True,
+    scale: float = 1.0,
+    forward_mode: bool = False,
+    implementation: Literal["cuda", "xla"] | None = None,
+) -> tuple[Array, Array]:
+    """Routes each token to k experts. Returns their float32 weights and their int32 indices.
+
+    Experts rank by score + bias, best first, with ties to the lowest index. With no bias and no
+    groups they rank by the logits themselves. All arithmetic is in float32.
+
+    Args:
+      logits: A floating-point array whose last axis is the experts.
+      k: How many experts each token gets: a static integer from 1.
+      score: How a logit becomes a score. The softmax is over all the experts.
+      bias: One number for each expert. It moves the ranking but not the weights, so its gradient
+        is zero.
+      groups: Splits the experts into this many equal runs.
+      kept_groups: Only experts in this many best groups can win. The default is all of them.
+      group_top: A group ranks by the sum of its best 1 or 2 ranking values.
+      normalize: Divide the k scores by their sum. No epsilon is added, and none is needed.
+      scale: A static factor on the weights.
+      forward_mode: Allow `jvp`, `jacfwd` and `linearize`, which a `jax.custom_vjp` forbids.
+      implementation: As for `topk`.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_topk
+      >>> bias = jnp.array([0.0, 0.0, 1.0, 1.0])
+      >>> weights, experts = jax_topk.route(jnp.zeros(4), 2, score="sigmoid", bias=bias)
+      >>> weights.tolist(), experts.tolist()
+      ([0.5, 0.5], [2, 3])
+    """
+    logits = _checks.floating_array("logits", logits)
+    experts, k = logits.shape[-1], _checks.static_integer("k", k)
+    _checks.one_of("score", score, ("softmax", "sigmoid", "sqrt_softplus"))
+    _checks.one_of("implementation", implementation, (None, "cuda", "xla"))
+    if bias is not None:
+        bias = _checks.real_array("bias", bias)
+        if bias.shape != (experts,):
+            raise ValueError(
+                f"bias must have shape ({experts},), one per expert, but has {bias.shape}"
+            )
+    grouping = _checked_groups(experts, k, groups, kept_groups, group_top)
+    normalize, scale = _checks.flag("normalize", normalize), _checks.static_number("scale", scale)
+    router = Router(k, score, *grouping, normalize, scale)
+    options = routing.Routing(router, Dispatch.here(implementation, logits))
+    return _route(options, _checks.flag("forward_mode", forward_mode), logits, bias)
+
+
+def _checked_groups(
+    experts: int, k: int, groups: int, kept: int | None, top: int
+) -> tuple[int, int, int]:
+    groups, top = _checks.static_integer("groups", groups), _checks.static_integer("group_top", top)
+    kept = groups if kept is None else _checks.static_integer("kept_groups", kept)
+    if groups < 1 or experts % groups:
+        raise ValueError(
+            f"groups must be positive and divide the {experts} experts, but is {groups}"
+        )
+    if not 1 <= kept <= groups:
+        raise ValueError(f"kept_groups must be from 1 to groups, {groups}, but is {kept}")
+    if top not in (1, 2):
+        raise ValueError(f"group_top must be 1 or 2, but is {top}")
+    size = experts // groups
+    if not 1 <= k <= kept * size:
+        where = f" in {kept} kept groups of {size}" if groups > 1 else ""
+        raise ValueError(f"k must be from 1 to the {kept * size} experts{where}, but is {k}")
+    return groups, kept, top if groups == 1 else min(top, size)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _route(
+    options: routing.Routing, forward_mode: bool, logits: Array, bias: Array | None
+) -> tuple[Array, Array]:
+    if logits.dtype.name not in ("bfloat16", "float16"):
+        logits = logits.astype(jnp.float32)
+    return routing.route(
+        options, forward_mode, logits, None if bias is None else bias.astype(jnp.float32)
+    )

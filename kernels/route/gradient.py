@@ -1,0 +1,141 @@
+"""The gradient of a router's weights w, for a cotangent g, in float32 until it is stored.
+
+    chosen expert   slope * (g w - share * sum(g w))     the second term only with `normalize`
+    any other       0
+
+`slope` is the derivative of the score's logarithm, and `share` is w without the scale. The softmax
+without `normalize` is the exception: there every expert gets -softmax * sum(g w).
+"""
+
+import math
+import operator
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from cutlass import Float32, Int32, Int64, cute
+
+from kernels.backward.kernel import Backward, Geometry
+from kernels.device import floats
+from kernels.device.collective import (
+    WARP,
+    Combine,
+    lane_index,
+    reduce_lanes,
+    shuffle_xor,
+    sync_warp,
+    warp_index,
+)
+from kernels.device.flow import Var, Vars, choose, loop, when
+from kernels.device.kernel import Kernel, Pointer
+from kernels.device.scalar import below, block_index
+from kernels.device.views import FLOAT, WORD, View, element
+from kernels.encoding import Format
+from kernels.route import DenseGradientSpec, scores
+from kernels.route.scores import SCORES, Total, fmax
+
+
+class SparseGradient(Backward):
+    """Builds patches as kernels/backward does. A token's winners lie within one warp."""
+
+    def facts(self) -> dict[str, Any]:
+        return {**super().facts(), "scores": SCORES}
+
+    @cute.kernel(preprocess=False)
+    def kernel(
+        self,
+        cotangent: Pointer,  # (rows, k) float32
+        indices: Pointer,  # (rows, k)
+        chosen: Pointer,  # (rows, k): the experts' logits in float32
+        gradient: Pointer,  # (rows, n)
+        rows: Int64,
+        n: Int64,
+        k: Int32,
+        dtype: Int32,  # Its softmax code.
+        score: Int32,
+        normalize: Int32,
+        scale: Float32,
+        row_shift: Int32,
+        rows_per_block: Int32,
+        blocks_per_row: Int32,
+        span: Int32,
+        period: Int32,
+    ) -> None:
+        def across(value: Float32, combine: Combine) -> Float32:
+            total = Var(value)
+            for step in loop(0, row_shift):
+                total.value = combine(total.value, shuffle_xor(total.value, Int32(1) << step))
+            return total.value
+
+        geometry = Geometry(rows, n, k, row_shift, rows_per_block, blocks_per_row, span, period)
+        inputs = [View(address, WORD) for address in (indices, cotangent, chosen)]
+        with self.patch(gradient, inputs, geometry) as winners:
+            incoming, logits = ([word.bitcast(Float32) for word in it] for it in winners.loaded[1:])
+            no_total = Total(Float32(0), Float32(1))
+            shares = scores.shares(logits, winners.real, score, normalize != 0, no_total, across)
+            pulls = [g * share * scale for g, share in zip(incoming, shares, strict=True)]
+            drag = scores.tree_sum(pulls, across) * Float32(normalize)
+            results = Vars([pull - share * drag for pull, share in zip(pulls, shares, strict=True)])
+            for name in scores.each_score(score):
+                pairs = zip(results.values, logits, strict=True)
+                results.values = [value * scores.slope(name, logit) for value, logit in pairs]
+            for name in floats.if_softmax(dtype, self.fmt):
+                winners.elements.values = [floats.from_float(it, name) for it in results.values]
+
+
+class DenseGradient(Kernel):
+    """For the softmax without `normalize`. A warp takes a token, and computes its softmax again."""
+
+    def __init__(self, spec: DenseGradientSpec, fmt: Format) -> None:
+        self.fmt, self.threads = fmt, spec.threads
+
+    def facts(self) -> dict[str, Any]:
+        return {**super().facts(), "rows_per_block": self.threads // WARP}
+
+    @cute.kernel(preprocess=False)
+    def kernel(
+        self,
+        cotangent: Pointer,  # (rows, k) float32
+        indices: Pointer,  # (rows, k)
+        logits: Pointer,  # (rows, n)
+        gradient: Pointer,  # (rows, n)
+        rows: Int64,
+        n: Int32,
+        k: Int32,
+        dtype: Int32,  # Its softmax code.
+        scale: Float32,
+    ) -> None:
+        token = Int64(block_index()) * (self.threads // WARP) + Int64(warp_index())
+        source, output = (View(it, element(self.fmt)).row(token, n) for it in (logits, gradient))
+        lane, across = lane_index(), partial(reduce_lanes, lanes=WARP)
+        with when(token < rows):
+            expert = View(indices, WORD).row(token, k).get(lane, lane < k)
+            incoming, real = (
+                View(cotangent, FLOAT).row(token, k).get(lane, lane < k, 0),
+                below(expert, n),
+            )
+            for name in floats.if_softmax(dtype, self.fmt):
+
+                def columns(name: str = name) -> Iterator[tuple[Int32, Float32]]:
+                    for column in loop(lane_index(), n, WARP):
+                        yield column, floats.to_float(source[column], name)
+
+                largest, total = Var(Float32(-math.inf)), Var(Float32(0))
+                for _, logit in columns():
+                    largest.value = fmax(largest.value, logit)
+                peak = across(largest.value, fmax)
+                for _, logit in columns():
+                    total.value = total.value + scores.exp(logit - peak)
+                inverse = floats.reciprocal(across(total.value, operator.add))
+                share = choose(
+                    real,
+                    scores.exp(floats.to_float(source.get(expert, real), name) - peak) * inverse,
+                    0.0,
+                )
+                drag = across(incoming * share, operator.add)
+                for column, logit in columns():
+                    output[column] = floats.from_float(
+                        -scale * drag * inverse * scores.exp(logit - peak), name
+                    )
+                sync_warp()  # The winners overwrite what other lanes have just stored.
+                output.set(expert, floats.from_float(scale * share * (incoming - drag), name), real)

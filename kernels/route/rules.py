@@ -1,0 +1,124 @@
+"""A router's settings, and the steps between a lane's logits and its ranking values."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from cutlass import Boolean, Float32, Int32, Int64
+
+from kernels.device import floats
+from kernels.device.collective import lane_index, shuffle_from, shuffle_xor
+from kernels.device.flow import Var, Vars, choose, steps, when
+from kernels.device.ptx import lower_or_nan, times
+from kernels.device.scalar import count
+from kernels.device.views import HALF_WORD, WORD, View
+from kernels.encoding import ordered
+from kernels.route import scores
+from kernels.route.scores import SCORES, Across, Total, fmax
+
+DTYPES = {"float32": 0, "bfloat16": 1, "float16": 2}
+QUAD = 4
+NEGATIVE_INFINITY = -(1 << 23)  # As a float32's bits.
+_RIVALS = 4  # Groups that a lane compares its own with in one step, to overlap the shuffles.
+
+
+class Logits(NamedTuple):
+    address: Int64
+    dtype: Int32
+
+    @property
+    def is_wide(self) -> Boolean:
+        return self.dtype == DTYPES["float32"]
+
+    def each_half_dtype(self) -> Iterator[str]:
+        for name in ("bfloat16", "float16"):
+            with when(self.dtype == DTYPES[name]):
+                yield name
+
+    def one(self, place: Int64, real: Boolean) -> Float32:
+        """With no branch, so that several loads overlap."""
+        wide = View(self.address, WORD).get(place, real & self.is_wide)
+        half = View(self.address, HALF_WORD).get(place, real & ~self.is_wide) << 16
+        word = choose(self.is_wide, wide, half)
+        return choose(
+            self.dtype == DTYPES["float16"], floats.to_float(word, "float16"), word.bitcast(Float32)
+        )
+
+
+def unpacked(pairs: Sequence[Int32], dtype: str) -> list[Float32]:
+    return [floats.to_float(half, dtype) for pair in pairs for half in (pair << 16, pair)]
+
+
+class Rules(NamedTuple):
+    """The arguments that every forward kernel ends with."""
+
+    score: Int32
+    by_logits: Int32  # There is no bias and there are no groups.
+    normalize: Int32
+    scale: Float32
+    groups: Int32
+    kept_groups: Int32
+    group_top: Int32
+    group_shift: Int32  # A group has 2**group_shift lanes.
+
+    def scores_of(self, logits: Sequence[Float32], across: Across) -> tuple[list[Float32], Total]:
+        """The scores, or the logits again if they rank. The total is set if the weights need it."""
+        result, total = Vars(logits), Vars([Float32(0)] * 2)
+        with when((self.score == SCORES["softmax"]) & ((self.by_logits & self.normalize) == 0)):
+            powers, found = scores.softmax_terms(result.values, across)
+            total.values = found
+            pairs = zip(result.values, powers, strict=True)
+            result.values = [choose(self.by_logits != 0, *pair) for pair in pairs]
+            with when(self.by_logits == 0):
+                result.values = [times(power, found.inverse) for power in result.values]
+        for name, function in (
+            ("sigmoid", scores.sigmoid),
+            ("sqrt_softplus", scores.sqrt_softplus),
+        ):
+            with when((self.score == SCORES[name]) & (self.by_logits == 0)):
+                result.values = [function(logit) for logit in result.values]
+        return result.values, Total(*total.values)
+
+    def is_kept(self, ranking: Sequence[Float32], lanes: int) -> Boolean:
+        """Whether this lane's group can win. A token has `lanes` lanes, and unused slots -inf."""
+        place = lane_index() & (lanes - 1)
+        mine, ahead = place >> self.group_shift, Var(Int32(0))
+        with when(self.kept_groups < self.groups):
+            key = ordered(self._group_value(ranking).bitcast(Int32))
+            for first in steps(self.groups, _RIVALS):
+                beaten = []
+                for group in (first + i for i in range(_RIVALS)):
+                    theirs = shuffle_from(key, lane_index() - place + (group << self.group_shift))
+                    beaten.append(
+                        (group < self.groups)
+                        & ((theirs > key) | ((theirs == key) & (group < mine)))
+                    )
+                ahead.value = count(beaten, ahead.value)
+        return (mine < self.groups) & (ahead.value < self.kept_groups)
+
+    def _group_value(self, ranking: Sequence[Float32]) -> Float32:
+        """The sum of the group's best one or two. A NaN counts for nothing."""
+        first = second = Float32(-math.inf)
+        for value in ranking:
+            first, second = fmax(first, value), fmax(second, lower_or_nan(first, value))
+        best = Vars([first, second])
+        for step in steps(self.group_shift):
+            first, second = best.values
+            their_first, their_second = (
+                shuffle_xor(it, Int32(1) << step) for it in (first, second)
+            )
+            best.values = (
+                fmax(first, their_first),
+                fmax(lower_or_nan(first, their_first), fmax(second, their_second)),
+            )
+        first, second = best.values
+        return choose(self.group_top == 2, first + second, first)
+
+    def weights(
+        self, chosen: Sequence[Float32], real: Sequence[Boolean], total: Total, across: Across
+    ) -> list[Float32]:
+        found = scores.shares(chosen, real, self.score, self.normalize != 0, total, across)
+        return [times(share, self.scale) for share in found]
+
+
+FACTS = {"dtypes": DTYPES, "scores": SCORES}

@@ -1,0 +1,155 @@
+"""A router's arithmetic, which all its kernels share so that a token gets the same bits in each.
+
+For that, no product may fuse with a sum unless `fma` says so, and no sum may depend on how a
+token's experts are spread over lanes. The sum over the winners is one fixed tree, and the softmax's
+sum over all experts is in integers.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+from cutlass import Boolean, Float32, Int32, Uint32, cute
+
+from kernels.device.collective import Combine
+from kernels.device.floats import reciprocal
+from kernels.device.flow import Vars, choose, when
+from kernels.device.ptx import exp2, fma, square_root, times
+
+SCORES = {"softmax": 0, "sigmoid": 1, "sqrt_softplus": 2}
+Across = Callable[[Any, Combine], Any]  # Combines over a token's lanes, nearest lanes first.
+fmax = cute.arch.fmax  # It ignores a NaN.
+
+# (log(1 + t) / t - 1) / t for t from 0 to 1, lowest power first. The logarithm is right to 3e-7.
+_LOG_SERIES = (
+    -0.499979287,
+    0.33279556,
+    -0.245093018,
+    0.177684531,
+    -0.107874095,
+    0.0441569164,
+    -0.00854356401,
+)
+_COARSE, _FINE = 2.0**-21, 2.0**-42  # The units of the two integers that hold a sum.
+
+
+class Total(NamedTuple):
+    """The softmax over all of a token's experts is exp(logit - peak) * inverse."""
+
+    peak: Float32
+    inverse: Float32
+
+
+def exp(value: Float32) -> Float32:
+    return exp2(times(value, math.log2(math.e)))
+
+
+def _negative_size(logit: Float32) -> Float32:
+    return -cute.math.absf(logit)
+
+
+def _log_ratio(t: Float32) -> Float32:
+    """log(1 + t) / t"""
+    return reduce(
+        lambda total, term: fma(total, t, term),
+        (*_LOG_SERIES[-2::-1], 1.0),
+        Float32(_LOG_SERIES[-1]),
+    )
+
+
+def sigmoid(logit: Float32) -> Float32:
+    return reciprocal(exp(-logit) + 1.0)
+
+
+def sqrt_softplus(logit: Float32) -> Float32:
+    t = exp(_negative_size(logit))
+    return square_root(fma(t, _log_ratio(t), fmax(logit, Float32(0))))
+
+
+def each_score(score: Int32) -> Iterator[str]:
+    """Emits the loop's body once for each score, under the branch that selects it."""
+    for name, code in SCORES.items():
+        with when(score == code):
+            yield name
+
+
+def tree_sum(terms: Sequence[Float32], across: Across) -> Float32:
+    """Of a power-of-two number of terms per lane, in rank order."""
+    while len(terms) > 1:
+        terms = [a + b for a, b in zip(terms[::2], terms[1::2], strict=True)]
+    return across(terms[0], operator.add)
+
+
+def _in_units(value: Float32, unit: float) -> tuple[Int32, Float32]:
+    """A small value in whole units, and the rest. Adding a large float does the rounding."""
+    anchor = Float32(1.5 * 2**23 * unit)
+    rounded = value + anchor
+    return rounded.bitcast(Int32) - anchor.bitcast(Int32), value - (rounded - anchor)
+
+
+def softmax_terms(logits: Sequence[Float32], across: Across) -> tuple[list[Float32], Total]:
+    """exp(logit - peak) for each logit. Unused slots hold -inf or a NaN."""
+    peak = across(reduce(fmax, logits, Float32(-math.inf)), fmax)
+    powers = [exp(logit - peak) for logit in logits]
+    coarse, fine = Int32(0), Int32(0)
+    for power in powers:
+        units, rest = _in_units(fmax(power, Float32(0)), _COARSE)
+        coarse, fine = coarse + units, fine + _in_units(rest, _FINE)[0]
+    coarse, fine = Uint32(across(coarse, operator.add)), across(fine, operator.add)
+    return powers, Total(
+        peak, reciprocal(fma(Float32(fine), _FINE, times(Float32(coarse), _COARSE)))
+    )
+
+
+def _lifted(name: str, logit: Float32, offset: Float32) -> Float32:
+    """The score, times a factor that depends on `offset` alone and is 1 at 0.
+
+    With the largest chosen logit as the offset, the largest result is near 1 even if all the scores
+    underflow.
+    """
+    if name == "softmax":
+        return exp(choose(logit == offset, Float32(0), logit - offset))
+    t, gap = exp(_negative_size(logit)), choose(logit == offset, Float32(0), logit - offset)
+    if name == "sigmoid":
+        return times(choose(logit >= 0, Float32(1), exp(gap)), reciprocal(t + 1.0))
+    ratio = _log_ratio(t)
+    root = square_root(choose(logit >= 0, fma(t, ratio, logit), ratio))
+    return times(choose(logit >= 0, Float32(1), exp(times(gap, 0.5))), root)
+
+
+def slope(name: str, logit: Float32) -> Float32:
+    """The derivative of the score's logarithm. For the softmax, of its numerator's."""
+    if name == "softmax":
+        return Float32(1)
+    if name == "sigmoid":
+        return sigmoid(-logit)
+    t = exp(_negative_size(logit))
+    softplus = choose(
+        logit < 0, _log_ratio(t), fma(t, _log_ratio(t), logit)
+    )  # Over t, if negative.
+    return reciprocal(2.0 * (t + 1.0) * softplus)
+
+
+def shares(
+    chosen: Sequence[Float32],
+    real: Sequence[Boolean],
+    score: Int32,
+    normalize: Boolean,
+    total: Total,
+    across: Across,
+) -> list[Float32]:
+    """The weights of the chosen logits, before the scale. Those that are not `real` get zero."""
+    pairs = list(zip(real, chosen, strict=True))
+    peak = across(reduce(fmax, (choose(ok, logit, -math.inf) for ok, logit in pairs)), fmax)
+    lifted, is_softmax = Vars(chosen), score == SCORES["softmax"]
+    for name in each_score(score):
+        if name == "softmax":
+            offset = choose(normalize, peak, total.peak)
+        else:
+            offset = choose(normalize & (peak < 0), peak, 0.0)
+        lifted.values = [choose(ok, _lifted(name, logit, offset), 0.0) for ok, logit in pairs]
+    unnormalized = choose(is_softmax, total.inverse, 1.0)
+    factor = choose(normalize, reciprocal(tree_sum(lifted.values, across)), unnormalized)
+    return [times(value, factor) for value in lifted.values]

@@ -1,0 +1,241 @@
+"""A router with a warp for each token: the least latency, and any shape.
+
+    lane             0        1        2        3       two groups of two lanes, one kept; k = 3
+    score + bias   .2 .9    .7 .1    .8 .3    .4 .6
+    groups         .9 + .7 is kept   .8 + .6 is not
+    sorted         .9 .2    .7 .1      -        -
+    pops           .9 from lane 0, .7 from lane 1, .2 from lane 0
+
+Why it is exact. Lanes hold the experts in index order, each pop takes the largest of the lanes'
+best keys in all their 32 bits, and of equal ones the first lane's. Lane r notes the r-th pop, and
+afterwards looks up which of that lane's experts had the key.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from kernels.device.collective import (
+    WARP,
+    Combine,
+    any_lane,
+    lane_index,
+    reduce_lanes,
+    reduce_warp,
+    shuffle_from,
+    shuffle_up,
+    shuffle_xor,
+    sync_warp,
+    warp_index,
+)
+from kernels.device.flow import Var, Vars, choose, loop, steps, when
+from kernels.device.kernel import Kernel, Pointer
+from kernels.device.layout import Arena
+from kernels.device.ptx import add_where, highest_bit, touch
+from kernels.device.scalar import block_index, maximum, minimum
+from kernels.device.views import FLOAT, HALF_WORD, WORD, Item, View, words
+from kernels.encoding import INT_MIN, Format, ordered
+from kernels.route import FITTED, WarpSpec
+from kernels.route.rules import FACTS, NEGATIVE_INFINITY, QUAD, Logits, Rules, unpacked
+from kernels.route.scores import fmax
+from kernels.short import networks
+
+_WARPS = 4
+
+
+class Shared(NamedTuple):
+    """An item per thread."""
+
+    keys: View  # In index order.
+    queues: View  # The same keys in descending order, and then the lowest.
+
+
+class Share(NamedTuple):
+    """The experts that a lane holds."""
+
+    first: Int32
+    count: Int32
+    in_quads: Boolean  # Whether every lane's are whole, aligned quads.
+
+
+class WarpRouter(Kernel):
+    def __init__(self, spec: WarpSpec, fmt: Format) -> None:
+        self.fmt, self.threads, self.share = fmt, _WARPS * WARP, spec.share
+        self.fit = dict(zip(FITTED, spec.fit, strict=False))
+
+    def facts(self) -> dict[str, Any]:
+        return {**super().facts(), **FACTS, "rows_per_block": _WARPS, "constants": self.fit}
+
+    def layout(self, arena: Arena) -> Shared:
+        item = Item(WORD.size * (self.share + QUAD))
+        return Shared(arena.take(item, self.threads), arena.take(item, self.threads))
+
+    @cute.kernel(preprocess=False)
+    def kernel(
+        self,
+        logits: Pointer,  # (rows, n)
+        bias: Pointer,  # (n,) float32, or 0
+        weights: Pointer,  # (rows, k) float32
+        experts: Pointer,  # (rows, k)
+        chosen: Pointer,  # (rows, k): the experts' logits in float32, or 0
+        rows: Int64,
+        n: Int32,
+        k: Int32,
+        dtype: Int32,
+        group_size: Int32,
+        share: Int32,  # Experts per lane. A group's last lanes may have fewer.
+        score: Int32,
+        by_logits: Int32,
+        normalize: Int32,
+        scale: Float32,
+        groups: Int32,
+        kept_groups: Int32,
+        group_top: Int32,
+        group_shift: Int32,
+    ) -> None:
+        dtype, n, k, score, by_logits, normalize = self.fitted(
+            0, dtype, n, k, score, by_logits, normalize
+        )
+        grouping = self.fitted(6, groups, kept_groups, group_top, group_shift, group_size, share)
+        groups, _, _, group_shift, group_size, share = grouping
+        rules = Rules(score, by_logits, normalize, scale, *grouping[:4])
+        lane, token = lane_index(), Int64(block_index()) * _WARPS + Int64(warp_index())
+        shared = Shared(*(it.at(warp_index() * WARP) for it in self.layout(Arena.of_block())))
+        group, passed = lane >> group_shift, (lane & ((Int32(1) << group_shift) - 1)) * share
+        count = choose(group < groups, minimum(group_size - passed, share), 0)
+        count = choose(
+            n == WARP * self.share, Int32(self.share), count
+        )  # A fit knows this at once.
+        mine = Share(group * group_size + passed, count, ((group_size | share) & (QUAD - 1)) == 0)
+
+        with when(token < rows):
+            source, row_start = Logits(logits, dtype), token * Int64(n)
+            values, biases = self.load(source, row_start, View(bias, WORD), mine)
+            ranking, total = rules.scores_of(values, partial(reduce_lanes, lanes=WARP))
+            ranking = [
+                choose(by_logits != 0, a, a + b) for a, b in zip(ranking, biases, strict=True)
+            ]
+            # The lowest key marks what cannot win, so no real key may equal it.
+            keys = [maximum(ordered(value.bitcast(Int32)), INT_MIN + 1) for value in ranking]
+            keys = [choose(mine.count > i, key, INT_MIN) for i, key in enumerate(keys)]
+            key, owner = self.pop(keys, rules.is_kept(ranking, WARP), k, shared)
+
+            real, place = lane < k, token * Int64(k) + Int64(lane)
+            expert = shuffle_from(mine.first, owner) + self.slot_of(key, owner, real, shared)
+            View(experts, WORD).set(place, expert, real)
+            logit = source.one(row_start + Int64(expert), real)
+            View(chosen, FLOAT).set(place, logit, real & (chosen != 0))
+            (weight,) = rules.weights([logit], [real], total, partial(_across_winners, k))
+            View(weights, FLOAT).set(place, weight, real)
+
+    def fitted(self, first: int, *arguments: Int32) -> Sequence[Int32]:
+        """A run of `FITTED`. A fit's constants let the compiler drop branches and unroll loops."""
+        for argument in arguments:
+            touch(argument)
+        return (
+            [Int32(self.fit[name]) for name in FITTED[first:][: len(arguments)]]
+            if self.fit
+            else arguments
+        )
+
+    def load(
+        self, source: Logits, row_start: Int64, bias: View, mine: Share
+    ) -> tuple[list[Float32], list[Float32]]:
+        """This lane's logits and biases, with -inf for both in unused slots."""
+        start, has_bias, bias = (
+            row_start + Int64(mine.first),
+            bias.address != 0,
+            bias.at(mine.first),
+        )
+        used = [mine.count > i for i in range(self.share)]
+        no_bias = [choose(ok, Int32(0), NEGATIVE_INFINITY) for ok in used]
+        values, biases = Vars([Float32(0)] * self.share), Vars(no_bias)
+
+        def quads(view: View, size: int, where: Boolean, defaults: list[Int32]) -> list[Int32]:
+            firsts = range(0, self.share, QUAD)
+            return [
+                word
+                for i in firsts
+                for word in view.at(i).of(words(size)).get(0, used[i] & where, defaults[i])
+            ]
+
+        with when(mine.in_quads):
+            biases.values = quads(bias, 4, has_bias, no_bias)
+            with when(source.is_wide):
+                loaded = quads(View(source.address, WORD).at(start), 4, Boolean(True), no_bias)
+                values.values = [word.bitcast(Float32) for word in loaded]
+            for name in source.each_half_dtype():
+                values.values = unpacked(
+                    quads(View(source.address, HALF_WORD).at(start), 2, Boolean(True), no_bias),
+                    name,
+                )
+        with when(~mine.in_quads):
+            biases.values = [bias.get(i, ok & has_bias, no_bias[i]) for i, ok in enumerate(used)]
+            values.values = [source.one(start + i, ok) for i, ok in enumerate(used)]
+        padded = [
+            choose(ok, value, -math.inf) for ok, value in zip(used, values.values, strict=True)
+        ]
+        return padded, [word.bitcast(Float32) for word in biases.values]
+
+    def pop(
+        self, keys: list[Int32], kept: Boolean, k: Int32, shared: Shared
+    ) -> tuple[Int32, Int32]:
+        """In lane r, the r-th best key and the lane that held it."""
+        lane = lane_index()
+        queue = networks.apply(
+            networks.sorter(self.share), keys, lambda a, b: (maximum(a, b), minimum(a, b))
+        )
+        shared.keys.at(lane).of(words(self.share))[0] = keys
+        shared.queues.at(lane).of(words(self.share + QUAD))[0] = queue + [Int32(INT_MIN)] * QUAD
+        sync_warp()
+        head, following = Var(choose(kept, queue[0], INT_MIN)), Var(queue[1])
+        place = Var(shared.queues.at(lane).of(WORD).at(1).address)  # Of the following key.
+        noted, my_bit = Vars([Int32(0), Int32(1)]), Int32(1) << lane
+        for rank in steps(k):
+            best = reduce_warp(head.value, "max")
+            holders = Int32(cute.arch.vote_ballot_sync(head.value == best))
+            pops = (holders & (my_bit + my_bit - 1)) == my_bit
+            head.value, place.value = (
+                choose(pops, following.value, head.value),
+                add_where(pops, place.value, WORD.size),
+            )
+            following.value = View(place.value, WORD).get()
+            noted.values = [
+                choose(lane == rank, new, old)
+                for new, old in zip((best, holders), noted.values, strict=True)
+            ]
+        key, holders = noted.values
+        return key, highest_bit(holders & -holders)
+
+    def slot_of(self, key: Int32, owner: Int32, real: Boolean, shared: Shared) -> Int32:
+        """Which of the owner's slots a pop took. Equal keys of one lane pop in a row, in order."""
+        lane, theirs = lane_index(), shared.keys.at(owner).of(words(self.share)).get()
+
+        def next_after(slot: Int32) -> Int32:
+            found = slot
+            for i in reversed(range(self.share)):
+                found = choose((theirs[i] == key) & (slot < i), Int32(i), found)
+            return found
+
+        slot = Var(next_after(Int32(-1)))
+        repeats = real & (lane > 0) & (shuffle_up(key, 1) == key) & (shuffle_up(owner, 1) == owner)
+        with when(any_lane(repeats)):
+            firsts = Int32(cute.arch.vote_ballot_sync(~repeats))
+            for _ in loop(highest_bit(firsts & ((Int32(2) << lane) - 1)), lane):
+                slot.value = next_after(slot.value)
+        return slot.value
+
+
+def _across_winners(k: Int32, value: Any, combine: Combine) -> Any:
+    """Over the first k lanes. The later ones hold what changes nothing."""
+    if combine is fmax:  # One step. A NaN can upset it, but then every weight is NaN anyway.
+        return ordered(reduce_warp(ordered(value.bitcast(Int32)), "max")).bitcast(Float32)
+    total = Var(value)
+    for bits, needed in (((0, 1, 2), Boolean(True)), ((3, 4), k > 8)):
+        with when(needed):
+            for step in bits:
+                total.value = combine(total.value, shuffle_xor(total.value, 1 << step))
+    return total.value

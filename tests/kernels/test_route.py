@@ -1,0 +1,82 @@
+"""Every router kernel against float64, and against the others bit for bit."""
+
+import itertools
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+from jax_topk._plans import route as plans
+from tests.support import coverage, inputs, routers
+
+pytestmark = pytest.mark.usefixtures("kernels")
+SCORES = ("softmax", "sigmoid", "sqrt_softplus")
+
+
+def settings(kernel):
+    """Shapes at the kernel's capacity and under it, with groups and without."""
+    if kernel["kind"] == "route_warp" and kernel["fit"]:
+        return [[kernel["constants"][name] for name in ("n", "k", "groups")]]
+    if kernel["kind"] == "route_warp":
+        share = kernel["share"]
+        full, groups = min(32 * share, 1024), {64: 17, 32: 32}.get(share, 8)
+        sizes = [
+            (groups * min(32 // groups * share, 60), min(32, 4 * share), groups),
+            (3 * (min(8 * share, 341) - 1), 5, 3),
+        ]
+        return sizes if share == 64 else [*sizes, (full, 8, 1), (full - 3, 1, 1)]
+    n, k, lanes = kernel["n"], kernel["k"], kernel["lanes"]
+    grouped = [(n, k, lanes), (n // 4 * 3, max(k // 2 - 1, 1), 3)] if lanes >= 4 else []
+    return [(n, k, 1), (n - 4, max(k - 1, 1), 1), *grouped]
+
+
+def force(monkeypatch, kernel):
+    def plan(call, target, rows):
+        if kernel and kernel["kind"] == "route_tile":
+            return plans.with_tiles(call, kernel)
+        found = plans.with_warps(call, target)
+        assert not kernel or not kernel["fit"] or found.launches[0].kernel is kernel
+        return found
+
+    monkeypatch.setattr(plans, "forward", plan)
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize(
+    "kernel", coverage.kernels("route_warp", "route_tile"), ids=lambda it: it.name
+)
+def test_forward(kernel, monkeypatch):
+    variants = list(itertools.product(SCORES, (True, False), (True, False)))
+    for i, (n, k, groups) in enumerate(settings(kernel)):
+        turn = 5 * i + coverage.kernels("route_warp", "route_tile").index(kernel)
+        (score, normalize, biased), dtype = variants[turn % 12], inputs.DTYPES[turn // 2 % 3]
+        options = {"k": k, "score": score, "normalize": normalize, "scale": 1.5, "groups": groups}
+        options |= {"kept_groups": max(groups - 1 - groups // 4, 1), "group_top": 1 + turn % 2}
+        if kernel.entry.get("fit"):
+            fit = kernel["constants"]
+            options |= {
+                "score": SCORES[fit["score"]],
+                "normalize": True,
+                "group_top": 2,
+                "kept_groups": fit["kept_groups"],
+            }
+            biased, dtype = not fit["by_logits"], inputs.DTYPES[fit["dtype"]]
+        bias = 0.1 * inputs.normal(n, seed=1) if biased else None
+        logits, wild = inputs.normal((67, n), dtype, turn), inputs.rows(32, n, dtype)
+        run = partial(
+            routers.both_ways, np.vstack([logits, wild]), bias, np.ones((99, k), np.float32)
+        )
+
+        force(monkeypatch, kernel)
+        assert routers.check(logits, bias, "cuda", **options)[1] < 0.05
+        weights, experts, _ = map(np.asarray, run(implementation="cuda", **options))
+        assert experts.min() >= 0 and experts.max() < n and (np.diff(np.sort(experts)) > 0).all()
+        if kernel["kind"] == "route_tile":
+            force(monkeypatch, None)
+            others = run(implementation="cuda", **options)
+            np.testing.assert_array_equal(others[1], experts)
+            np.testing.assert_array_equal(
+                np.asarray(others[0]).view(np.int32), weights.view(np.int32)
+            )
+    jax.clear_caches()
