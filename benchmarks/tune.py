@@ -20,12 +20,13 @@ from benchmarks import timing, workloads
 from jax_topk import _plans
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._ops.operation import Operation
-from jax_topk._plans import Problem, backward, long, short
+from jax_topk._plans import Problem, backward, cut, long, short
 from jax_topk._plans.target import Target
 from jax_topk._runtime import gpus, manifest
 from jax_topk._runtime.custom_call import Column
 from jax_topk._runtime.program import Plan
 from kernels.backward import BackwardSpec
+from kernels.cut import CutSpec
 from kernels.long import LongSpec, MaximaSpec
 from kernels.short import ShortSpec, configurations
 from kernels.spec import Spec
@@ -71,6 +72,7 @@ def candidate_specs(problem: Problem, breadth: int) -> list[Spec]:
         *short_candidates(problem, breadth),
         *(LongSpec(bits, threads) for threads in _THREADS),
         MaximaSpec(bits, 256, 4),
+        *(CutSpec(bits, threads) for threads in _THREADS[1:]),
         *(BackwardSpec(bits, *size) for size in itertools.product(_THREADS[1:4], (1, 2, 4, 8, 16))),
     ]
 
@@ -98,6 +100,12 @@ def forward_plans(target: Target, problem: Problem, rows: int) -> Plans:
             yield asdict(settings), long.with_settings(problem, target, settings)
 
 
+def unsorted_plans(target: Target, problem: Problem, rows: int) -> Plans:
+    for fields in itertools.product(_THREADS[1:], (1, 2, 4, 8, 16), (2048, 4096, 8192, 32768)):
+        settings = cut.Settings(*fields)
+        yield asdict(settings), cut.with_settings(problem, target, settings)
+
+
 def backward_plans(target: Target, problem: Problem, rows: int) -> Plans:
     for kernel in target.manifest.find("backward", problem.bits):
         threads, items = kernel["threads"], kernel["items"]
@@ -112,13 +120,17 @@ def sweep(target: Target, problem: Problem, rows: int, gradient: bool) -> list[t
     n, k, dtype = problem.n, problem.k, problem.dtype
     operands = {"x": workloads.normal(rows, n, dtype)}
     expected: Sequence[Any] = jax_topk.topk(operands["x"], k, True, implementation="cuda")
+    if not problem.sorted:
+        indices = jax.numpy.sort(expected[1])
+        expected = jax.numpy.take_along_axis(operands["x"], indices, -1), indices
     columns: tuple[Column, ...] = Column("values", k), Column("indices", k, "int32")
     if gradient:
         cotangent = workloads.normal(rows, k, dtype)
         operands = {"cotangent": cotangent, "indices": expected[1], "weights": expected[0]}
         expected = [workloads.backward(**operands, n=n, implementation="cuda")]
         columns = (Column("gradient", n),)
-    plans = (backward_plans if gradient else forward_plans)(target, problem, rows)
+    forward = forward_plans if problem.sorted else unsorted_plans
+    plans = (backward_plans if gradient else forward)(target, problem, rows)
     distinct = list({repr(plan): (settings, plan) for settings, plan in plans}.values())
 
     def run(plan: Plan, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
@@ -147,7 +159,7 @@ def _agree(actual: Sequence[jax.Array], expected: Sequence[jax.Array]) -> jax.Ar
 def _problem(text: str) -> tuple[Problem, int]:
     dtype, *sizes = text.split(":")
     rows, n, k = map(int, sizes)
-    if dtype not in _plans.FLOATS or rows < 1 or not 1 <= k <= min(n, _plans.MOST_K):
+    if dtype not in _plans.FLOATS or rows < 1 or not 1 <= k <= min(n, _plans.MOST_IN_BLOCK):
         raise argparse.ArgumentTypeError(f"{text} needs a kernel dtype, and 1 <= k <= min(N, 4096)")
     return Problem(dtype, n, k, softmax=True), rows
 
@@ -155,7 +167,9 @@ def _problem(text: str) -> tuple[Problem, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problems", nargs="+", type=_problem, metavar="DTYPE:ROWS:N:K")
-    parser.add_argument("--backward", action="store_true", help="tune the backward instead")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--backward", action="store_true", help="tune the backward instead")
+    instead.add_argument("--unsorted", action="store_true", help="tune unsorted selection instead")
     parser.add_argument("--breadth", type=int, default=3, help="more builds more short-row kernels")
     parser.add_argument("--arch", default="sm_90")
     parser.add_argument(
@@ -173,7 +187,9 @@ def main() -> None:
     built, report = manifest.load(DIRECTORY), []
     target = Target(built, gpus.architectures(built, gpus.visible())[0])
     for problem, rows in options.problems:
-        results = sweep(target, problem, rows, options.backward)
+        results = sweep(
+            target, replace(problem, sorted=not options.unsorted), rows, options.backward
+        )
         report.append({**asdict(problem), "rows": rows, "results": results})
         print(f"# {rows} rows of {problem}: the best of {len(results)}")
         for time, settings in results[:3]:

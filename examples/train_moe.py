@@ -1,4 +1,4 @@
-"""Trains a small mixture-of-experts byte-level language model, routed by softmax top-k.
+"""Trains a small mixture-of-experts byte-level language model, with a softmax or a DeepSeek router.
 
 It trains twice from the same start, with jax_topk and with `lax.top_k`, and prints both.
 """
@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -21,14 +22,34 @@ import jax_topk
 CONTEXT, EMBEDDING, WIDTH = 8, 16, 128  # The model sees the last CONTEXT bytes.
 EXPERTS, ACTIVE, EXPERT_WIDTH = 128, 8, 8
 LEARNING_RATE = 3e-3
+GROUPS, KEPT_GROUPS, BIAS_RATE = 8, 4, 1e-3  # For the DeepSeek router.
 
 Parameters = dict[str, Array]
-Router = Callable[[Array], tuple[Array, Array]]
+Router = Callable[[Array, Array], tuple[Array, Array]]  # Takes the logits and the bias.
 
 
-def route_with_lax(logits: Array) -> tuple[Array, Array]:
+def routers(kind: str, implementation: Literal["cuda"] | None) -> tuple[Router, Router]:
+    """With jax_topk, and with `lax.top_k`."""
+    route = partial(jax_topk.route, k=ACTIVE, implementation=implementation)
+    if kind == "softmax":
+        return lambda logits, _: route(logits), softmax_with_lax
+    grouped = partial(route, score="sigmoid", groups=GROUPS, kept_groups=KEPT_GROUPS)
+    return lambda logits, bias: grouped(logits, bias=bias), deepseek_with_lax
+
+
+def softmax_with_lax(logits: Array, _: Array) -> tuple[Array, Array]:
     values, experts = lax.top_k(logits, ACTIVE)
     return jax.nn.softmax(values), experts
+
+
+def deepseek_with_lax(logits: Array, bias: Array) -> tuple[Array, Array]:
+    ranking = (jax.nn.sigmoid(logits) + bias).reshape(len(logits), GROUPS, -1)
+    _, best_groups = lax.top_k(lax.top_k(ranking, 2)[0].sum(axis=-1), KEPT_GROUPS)
+    kept = (best_groups[..., None] == jnp.arange(GROUPS)).any(axis=1)
+    _, experts = lax.top_k(
+        jnp.where(kept[..., None], ranking, -jnp.inf).reshape(logits.shape), ACTIVE
+    )
+    return jax.nn.softmax(jax.nn.log_sigmoid(jnp.take_along_axis(logits, experts, -1))), experts
 
 
 def initialize() -> Parameters:
@@ -47,42 +68,46 @@ def initialize() -> Parameters:
     }
 
 
-def loss(parameters: Parameters, windows: Array, route: Router) -> Array:
-    """The cross-entropy of each window's last byte, in nats."""
+def loss(parameters: Parameters, bias: Array, windows: Array, route: Router) -> tuple[Array, Array]:
+    """The cross-entropy of each window's last byte, in nats; and each expert's token count."""
     context, target = windows[:, :-1], windows[:, -1]
     embedded = jax.nn.one_hot(context, 256) @ parameters["embed"]
     hidden = jax.nn.gelu(embedded.reshape(len(windows), -1) @ parameters["mix"])
 
-    weights, experts = route(hidden @ parameters["router"])  # (tokens, ACTIVE) each
+    weights, experts = route(hidden @ parameters["router"], bias)  # (tokens, ACTIVE) each
     # These experts are so small that running them all beats dispatching tokens to them.
     gates = jnp.sum(jax.nn.one_hot(experts, EXPERTS) * weights[..., None], axis=1)
     inner = jax.nn.gelu(jnp.einsum("tw,weh->teh", hidden, parameters["up"]))
     hidden += jnp.einsum("teh,ehw->tw", inner * gates[..., None], parameters["down"])
 
     log_probabilities = jax.nn.log_softmax(hidden @ parameters["unembed"])
-    return -jnp.mean(jnp.sum(log_probabilities * jax.nn.one_hot(target, 256), axis=-1))
+    likelihoods = jnp.sum(log_probabilities * jax.nn.one_hot(target, 256), axis=-1)
+    return -likelihoods.mean(), jax.nn.one_hot(experts, EXPERTS).sum(axis=(0, 1))
 
 
 @partial(jax.jit, static_argnames="route")
 def adam_step(
-    state: tuple[Parameters, ...], windows: Array, step: int, route: Router
-) -> tuple[tuple[Parameters, ...], Array]:
-    parameters, mean, square = state
-    value, gradient = jax.value_and_grad(loss)(parameters, windows, route)
+    state: tuple[Any, ...], windows: Array, step: int, route: Router
+) -> tuple[tuple[Any, ...], Array]:
+    parameters, mean, square, bias = state
+    (value, loads), gradient = jax.value_and_grad(loss, has_aux=True)(
+        parameters, bias, windows, route
+    )
+    bias += BIAS_RATE * jnp.sign(loads.mean() - loads)  # It has no gradient, and evens the load.
     mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, gradient)
     square = jax.tree.map(lambda s, g: 0.99 * s + 0.01 * g * g, square, gradient)
     rate = LEARNING_RATE * jnp.sqrt(1 - 0.99**step) / (1 - 0.9**step)
     parameters = jax.tree.map(
         lambda p, m, s: p - rate * m / (jnp.sqrt(s) + 1e-8), parameters, mean, square
     )
-    return (parameters, mean, square), value
+    return (parameters, mean, square, bias), value
 
 
 def train(text: bytes, route: Router, steps: int, tokens: int) -> tuple[list[float], float]:
-    """Returns each step's loss, and the median seconds a step."""
+    """Returns each step's loss, and the median seconds per step."""
     data, rng = np.frombuffer(text, np.uint8), np.random.default_rng(1)
     zeros = jax.tree.map(jnp.zeros_like, initialize())
-    state, losses, seconds = (initialize(), zeros, zeros), [], []
+    state, losses, seconds = (initialize(), zeros, zeros, jnp.zeros(EXPERTS)), [], []
     for step in range(1, steps + 1):
         starts = rng.integers(0, len(data) - CONTEXT, (tokens, 1))
         windows = jax.block_until_ready(jnp.asarray(data[starts + np.arange(CONTEXT + 1)], int))
@@ -98,8 +123,9 @@ def main() -> None:
     on_gpu = device.platform == "gpu"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
+    parser.add_argument("--router", choices=("softmax", "deepseek"), default="softmax")
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--tokens", type=int, default=16384 if on_gpu else 512, help="a step")
+    parser.add_argument("--tokens", type=int, default=16384 if on_gpu else 512, help="per step")
     options = parser.parse_args()
     try:
         # Every Python carries its language reference, for help().
@@ -111,9 +137,7 @@ def main() -> None:
         parser.error(f"the text needs over {CONTEXT} bytes, and --steps and --tokens at least 1")
 
     # "cuda" makes a missing kernel an error. None, the default, would warn and use plain JAX.
-    route = partial(
-        jax_topk.topk, k=ACTIVE, softmax=True, implementation="cuda" if on_gpu else None
-    )
+    route, route_with_lax = routers(options.router, "cuda" if on_gpu else None)
     how = "the CUDA kernels" if on_gpu else "plain JAX, as there is no NVIDIA GPU"
     print(f"Training on {device.device_kind} with {how}: {len(text)} bytes of text", flush=True)
     ours, our_time = train(text, route, options.steps, options.tokens)

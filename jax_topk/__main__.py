@@ -19,12 +19,15 @@ from jax import Array, lax
 import jax_topk
 from jax_topk import _bits, _plans
 from jax_topk._plans.target import Target
-from jax_topk._reference import oracle
+from jax_topk._reference import oracle, router_oracle
+from jax_topk._reference.router import Router
 from jax_topk._runtime import bridge, gpus, manifest
 from jax_topk._runtime.manifest import NoKernel
 
 # (rows, N, k): between them they reach every kernel family.
-_CHECKS = ((301, 256, 8), (37, 1001, 100), (140, 9001, 600), (2, 151936, 50))
+_CHECKS = ((301, 256, 8), (37, 1001, 100), (140, 9001, 600), (2, 151936, 50), (3, 70001, 5000))
+_ROUTED_TOKENS = 16, 4099
+_FAILURES = AssertionError, ValueError, jax.errors.JaxRuntimeError
 _MOST_TIMED_CALLS = 32  # More spread a program's fixed cost thinner, but hold more results.
 _QUEUED_RUNS = 10  # More hide the host's delays behind the GPU's work, but take longer.
 
@@ -58,6 +61,15 @@ def _tied_rows(shape: Sequence[int], dtype: str) -> Any:
     return rows.astype(jnp.dtype(dtype))
 
 
+def _check_router(tokens: int, dtype: str) -> None:
+    router = Router(8, "sigmoid", groups=8, kept_groups=4, group_top=2, normalize=True, scale=2.5)
+    logits, bias = _tied_rows((tokens, 256), dtype), _tied_rows((2, 256), "float32")[1] / 8
+    route = partial(jax_topk.route, bias=bias, implementation="cuda", **router._asdict())
+    weights, pull_back, experts = jax.vjp(route, logits, has_aux=True)
+    cotangent = _tied_rows((tokens, router.k), "float32")
+    router_oracle.check(router, logits, bias, (weights, experts, *pull_back(cotangent)), cotangent)
+
+
 def check_kernels() -> list[str]:
     """Compares the kernels with the NumPy reference, forward and backward."""
     problems = []
@@ -69,9 +81,14 @@ def check_kernels() -> list[str]:
                 weights, pull_back, indices = jax.vjp(select, x, has_aux=True)
                 oracle.check_forward(x, k, (weights, indices), with_softmax=True)
                 oracle.check_backward(pull_back(cotangent)[0], cotangent, indices, weights)
-            except (AssertionError, ValueError, jax.errors.JaxRuntimeError) as error:
+            except _FAILURES as error:
                 problems.append(f"{dtype} {rows} x {n} with k = {k} failed: {error}")
-    total = len(_plans.FLOATS) * len(_CHECKS)
+        for tokens in _ROUTED_TOKENS:
+            try:
+                _check_router(tokens, dtype)
+            except _FAILURES as error:
+                problems.append(f"routing {tokens} tokens in {dtype} failed: {error}")
+    total = len(_plans.FLOATS) * (len(_CHECKS) + len(_ROUTED_TOKENS))
     print(f"check: {total - len(problems)} of {total} cases match the reference")
     return problems
 
@@ -80,14 +97,13 @@ def explain(x: jax.ShapeDtypeStruct, k: int) -> None:
     """Prints the plans for this GPU, or with none, for the first built architecture."""
     rows, n = x.shape
     problem = _plans.Problem(x.dtype.name, n, k)
-    ranked = jax.eval_shape(_bits.encode, x).dtype
     for way, planner in (("forward", _plans.select), ("backward", _plans.scatter)):
         if way == "backward" and not _bits.is_floating(x.dtype):
             continue
         try:
             built = manifest.installed()
             target = Target(built, gpus.architectures(built, gpus.visible())[0])
-            dtype = _plans.ranking_dtype(problem.dtype, ranked.itemsize)
+            dtype = _plans.ranking_dtype(problem.dtype, max(x.dtype.itemsize, 2))
             plan = planner(replace(problem, dtype=dtype), target, rows)
         except NoKernel as reason:
             print(f"{way}: plain JAX, because {reason}")

@@ -19,6 +19,15 @@ PROBLEMS = [  # (rows, N, k): whole, aligned and unaligned tiles, and each kind 
     (16, 40001, 700),
     (270, 4100, 20),
     (1, 2**21 + 3, 100),
+    (2, 20001, 5000),
+]
+RANGED = [(70, 60, 8), (17, 1001, 100), (16, 9001, 40), (3, 70001, 50)]
+UNSORTED = [(16, 40001, 700), (3, 140001, 2048), (140, 5003, 200), (1, 2**20 + 3, 40000)]
+ROUTERS = [  # (tokens, experts, arguments): warps and tiles, fits and not, and both gradients.
+    (9, 256, {"score": "sigmoid", "groups": 8, "kept_groups": 4}),
+    (9, 45, {"score": "sqrt_softplus", "groups": 3, "kept_groups": 2}),
+    (2201, 256, {"score": "sigmoid", "groups": 8, "kept_groups": 4}),
+    (601, 60, {"normalize": False}),
 ]
 
 
@@ -27,7 +36,7 @@ def exercise():
 
     import jax_topk
     from jax_topk._reference import oracle
-    from tests.support import inputs
+    from tests.support import inputs, routers
 
     for dtype in inputs.DTYPES[:2]:
         for i, (rows, n, k) in enumerate(PROBLEMS):
@@ -39,6 +48,18 @@ def exercise():
             oracle.check_backward(
                 *pull_back(cotangent), cotangent, indices, values if softmax else None
             )
+        for i, (rows, n, k) in enumerate(RANGED + 2 * UNSORTED):
+            x, ordered = inputs.rows(rows, n, dtype), i < len(RANGED)
+            whole = i >= len(RANGED + UNSORTED)
+            starts, lengths = ([0] * rows, [n] * rows) if whole else inputs.ranges(rows, n, k)
+            ranges = {} if whole else {"starts": starts, "lengths": lengths}
+            result = jax_topk.topk(x, k, sorted=ordered, implementation="cuda", **ranges)
+            oracle.check_ranges(
+                x, k, result if ordered else oracle.in_order(x, result), starts, lengths
+            )
+        for tokens, experts, options in ROUTERS:
+            logits, bias = inputs.normal((tokens, experts), dtype), inputs.normal(experts, seed=1)
+            routers.check(logits, bias, "cuda", k=8, **options)
 
 
 def sanitize(tool):

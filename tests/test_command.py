@@ -22,8 +22,8 @@ def test_without_a_gpu_it_says_so_and_still_explains():
 
 
 def test_it_says_why_no_kernel_would_run():
-    output = report("--shape", 9000, "-k", 5000, JAX_PLATFORMS="cpu")
-    assert "forward: plain JAX, because the kernels take k up to 4096" in output
+    output = report("--shape", 9000, "-k", 50, "--dtype", "float64", JAX_PLATFORMS="cpu")
+    assert "forward: plain JAX, because the kernels take dtypes of up to 32 bits" in output
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_bad_arguments(arguments, message, capsys):
 @pytest.mark.gpu
 def test_on_a_gpu_it_checks_and_times():
     output = report("--shape", 16384, 256, "-k", 8)
-    assert "check: 12 of 12 cases match" in output and "forward: short_b16_256_8" in output
+    assert "check: 21 of 21 cases match" in output and "forward: short_b16_256_8" in output
     assert re.search(r"time: jax_topk [\d.]+ us, lax.top_k [\d.]+ us", output)
 
 
@@ -51,4 +51,4 @@ def test_on_a_gpu_it_checks_and_times():
 def test_the_check_can_fail(monkeypatch):
     stable = oracle.indices
     monkeypatch.setattr(oracle, "indices", lambda *arguments: stable(*arguments)[..., ::-1])
-    assert len(command.check_kernels()) == 12
+    assert len(command.check_kernels()) == 15

@@ -1,7 +1,7 @@
 """Runs the Python in the README and the docs, and compares each recipe with plain JAX."""
 
 import re
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import jax
@@ -12,6 +12,7 @@ from flax import nnx
 from jax import lax
 from jax.sharding import AxisType
 
+from benchmarks.grid import MODELS
 from tests.support import inputs
 from tests.support.reference import assert_trees_close, loss
 
@@ -39,7 +40,7 @@ def full_precision():
         yield
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/route.md"])
 def test_the_code_runs_and_prints_what_it_says(device, page, capsys):
     """A fallback on the GPU would warn, which is an error here."""
     code = python_of(ROOT / page)
@@ -49,7 +50,12 @@ def test_the_code_runs_and_prints_what_it_says(device, page, capsys):
 
 
 def test_no_other_page_has_code_that_is_not_run():
-    assert {page.name for page in PAGES if python_of(page)} == {"README.md", "api.md", "recipes.md"}
+    assert {page.name for page in PAGES if python_of(page)} == {
+        "README.md",
+        "api.md",
+        "recipes.md",
+        "route.md",
+    }
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -70,37 +76,72 @@ def compare(recipe, reference, *arrays):
     assert_trees_close(evaluate(recipe), evaluate(reference))
 
 
-def test_mixtral_and_qwen(device):
-    def reference(logits):
-        probabilities, experts = lax.top_k(jax.nn.softmax(logits), 8)
-        return probabilities / probabilities.sum(-1, keepdims=True), experts
+def test_the_table_of_routers_is_what_the_tests_and_the_benchmark_run():
+    text, listed = (ROOT / "docs" / "recipes.md").read_text(), []
+    for counts, arguments in re.findall(r"^\|[^|]+\| (\d[^|]*)\| `(.*)` \|$", text, re.MULTILINE):
+        options = eval(f"dict(k={arguments})", {"bias": True})
+        listed += [(int(count), options) for count in re.findall(r"\d+", counts)]
+    known = [
+        (n, {key: it for key, it in options.items() if key != "scale"})
+        for n, options in MODELS.values()
+    ]
+    assert len(listed) == len(known) and all(it in listed for it in known)
 
-    compare(lambda x: recipes()["route"](x, 8), reference, LOGITS)
+
+def test_the_training_layer(device):
+    bias = 0.1 * inputs.normal(16, seed=3)
+
+    def reference(x, router, matrices):
+        scores = jax.nn.sigmoid(x @ router)
+        chosen = scores + bias >= jnp.sort(scores + bias)[:, -3, None]
+        gates = scores * chosen / jnp.sum(scores * chosen, -1, keepdims=True)
+        mixed = jnp.einsum("tn,tne->te", gates, jax.nn.gelu(jnp.einsum("td,nde->tne", x, matrices)))
+        balance = 16 * jnp.sum(
+            chosen.mean(0) / 3 * (scores / scores.sum(-1, keepdims=True)).mean(0)
+        )
+        return mixed + balance, bias + 1e-3 * jnp.sign(40 * 3 / 16 - chosen.sum(0))
+
+    def recipe(*arrays):
+        mixed, balance, new_bias = recipes()["expert_layer"](*arrays, bias, 3)
+        return mixed + balance, new_bias
+
+    shapes = [(40, 4), (4, 16), (16, 4, 4)]
+    compare(recipe, reference, *(0.3 * inputs.normal(it, seed=i) for i, it in enumerate(shapes)))
 
 
-def test_softmax_over_all_experts(device):
+@pytest.mark.parametrize(
+    "positions", [np.arange(24), np.array([[0], [3], [19]])], ids=["prefill", "decode"]
+)
+def test_sparse_attention(device, positions):
+    scores = inputs.normal((3, positions.shape[-1], 24))
+
+    def reference(queries, keys, values):
+        causal = jnp.where(jnp.arange(24) <= positions[..., None], scores, -jnp.inf)
+        allowed = (causal >= jnp.sort(causal)[..., -6, None]) & (causal > -jnp.inf)
+        return jax.nn.softmax(queries @ keys.mT / 2, where=allowed) @ values
+
+    arrays = (
+        0.5 * inputs.normal((3, count, 4), seed=i)
+        for i, count in enumerate([scores.shape[1], 24, 24])
+    )
     compare(
-        lambda x: recipes()["route_unnormalized"](x, 6),
-        lambda x: tuple(lax.top_k(jax.nn.softmax(x), 6)),
-        LOGITS,
+        lambda *arrays: recipes()["sparse_attention"](scores, positions, *arrays, 6),
+        reference,
+        *arrays,
     )
 
 
-@pytest.mark.parametrize(("groups", "kept"), [(8, 4), (1, 1)])
-def test_deepseek_v3(device, groups, kept):
-    def reference(logits, bias):
-        scores = jax.nn.sigmoid(logits)
-        group_scores = jnp.sort((scores + bias).reshape(40, groups, -1))[..., -2:].sum(-1)
-        allowed = group_scores >= jnp.sort(group_scores)[:, -kept, None]
-        ranking = jnp.where(jnp.repeat(allowed, 64 // groups, axis=-1), scores + bias, -jnp.inf)
-        experts = lax.top_k(ranking, 8)[1]
-        weights = jnp.take_along_axis(scores, experts, -1)
-        return 2.5 * weights / weights.sum(-1, keepdims=True), experts
+def test_batch_top_k(device):
+    def reference(x, encoder, decoder):
+        latents = x @ encoder
+        return (
+            jnp.where(latents >= jnp.sort(latents.ravel())[-4 * 9 * 10], jax.nn.relu(latents), 0)
+            @ decoder
+        )
 
-    def recipe(logits, bias):
-        return recipes()["route_grouped"](logits, bias, groups=groups, kept_groups=kept)
-
-    compare(recipe, reference, LOGITS, 0.2 * inputs.normal(64, seed=1))
+    shapes = [(10, 9, 4), (4, 64), (64, 4)]
+    arrays = (0.2 * inputs.normal(shape, seed=i) for i, shape in enumerate(shapes))
+    compare(lambda *arrays: recipes()["reconstruct_batch"](*arrays, 4), reference, *arrays)
 
 
 def test_expert_choice(device):
@@ -157,9 +198,18 @@ def best_tokens(logits):
 
 MATRIX = inputs.normal((64, 64), seed=2) / 8
 ON_ROWS = {  # Each takes an array of shape (..., 64).
-    "route": lambda x: recipes()["route"](x, 8),
-    "route_unnormalized": lambda x: recipes()["route_unnormalized"](x, 6),
-    "route_grouped": lambda x: recipes()["route_grouped"](x, 7 + MATRIX[0]),
+    "expert_layer": lambda x: recipes()["expert_layer"](
+        x, MATRIX[:, :4], np.stack([MATRIX] * 4), 7 + MATRIX[0, :4], 2
+    )[:1],
+    "sparse_attention": lambda x: [
+        recipes()["sparse_attention"](
+            x,
+            np.arange(x.shape[-2]),
+            x.astype(np.float32),
+            *[np.broadcast_to(MATRIX, (*x.shape[:-2], 64, 64))] * 2,
+            5,
+        )
+    ],
     "choose_tokens": lambda x: recipes()["choose_tokens"](x, 3),
     "reconstruct": lambda x: [recipes()["reconstruct"](x, MATRIX, jnp.array(MATRIX), 4)],
     "best_tokens": best_tokens,
@@ -190,16 +240,3 @@ def test_extreme_values_give_finite_results_and_gradients(device, recipe, dtype)
     x = np.vstack([1e4 * LOGITS, LOGITS - 100, LOGITS + 1e4, 0 * LOGITS]).astype(jnp.dtype(dtype))
     results, pull_back = jax.vjp(lambda x: recipe(x)[0], x)
     assert jnp.isfinite(results).all() and jnp.isfinite(*pull_back(jnp.cos(results))).all()
-
-
-@pytest.mark.parametrize("logit", [-100.0, -50.0])
-def test_scores_that_underflow_flashinfer_3803(device, logit):
-    route = partial(recipes()["route_grouped"], bias=12 + jnp.arange(256) / 100, scale=1)
-    weights, pull_back, experts = jax.vjp(route, jnp.full((1, 256), logit), has_aux=True)
-    assert (experts.tolist(), weights.tolist()) == ([list(range(255, 247, -1))], [[1 / 8] * 8])
-    assert jnp.isfinite(*pull_back(jnp.arange(8.0)[None])).all()
-
-
-def test_groups_of_one_expert_vllm_29439(device):
-    experts = recipes()["route_grouped"](LOGITS[:, :8], jnp.zeros(8), k=2)[1]
-    np.testing.assert_array_equal(experts, lax.top_k(LOGITS[:, :8], 2)[1])

@@ -18,8 +18,9 @@ def run(device, name, *arguments, status=0):
     return processes.finish(processes.start(command, **processes.on(device)), status)
 
 
-def test_the_model_learns_and_follows_lax(device):
-    output = run(device, "train_moe.py", "--steps", 60, "--tokens", 256)
+@pytest.mark.parametrize("router", ["softmax", "deepseek"])
+def test_the_model_learns_and_follows_lax(device, router):
+    output = run(device, "train_moe.py", "--steps", 60, "--tokens", 256, "--router", router)
     assert ("CUDA kernels" in output) == (device.platform == "gpu")
     ours, theirs = np.array(re.findall(r"^ +\d+ +(\S+) +(\S+)$", output, re.MULTILINE), float).T
     assert ours[-1] < 0.65 * ours[0]

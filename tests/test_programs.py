@@ -57,10 +57,10 @@ def check_program(seed, graphs):
     print(program.description)
     offset, donated = np.int32(1 + seed % 3), (0,) if program.donated else ()
     with jax.default_device(jax.devices("cpu")[0]):
-        expected = jax.jit(program.build(reference.topk))(program.x, offset)
+        expected = jax.jit(program.build(False))(program.x, offset)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-        lowered = jax.jit(program.build(topk), donate_argnums=donated).lower(program.x, offset)
+        lowered = jax.jit(program.build(True), donate_argnums=donated).lower(program.x, offset)
     compiled = lowered.compile(GRAPHS if graphs else {})
     for _ in range(1 + graphs):  # The second run replays the graph.
         reference.assert_trees_close(compiled(jnp.array(program.x), offset), expected)

@@ -11,7 +11,7 @@ from jax_topk._runtime.manifest import NoKernel
 from jax_topk._runtime.program import Plan
 
 MOST_K = 2**31 - 1
-_FORWARD_FAMILIES = (short, cut, long)  # The first that has a plan serves the call.
+_FORWARD_FAMILIES = (cut, short, long)  # The first that has a plan serves the call.
 
 
 def _no_kernel_for(dtype: str) -> NoKernel:

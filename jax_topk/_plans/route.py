@@ -1,12 +1,13 @@
 """Plans for kernels/route: one launch each way."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from jax_topk._plans import backward, problem, short
 from jax_topk._plans.problem import ceil_div
 from jax_topk._plans.target import Target
 from jax_topk._reference.router import Router
-from jax_topk._runtime.manifest import Kernel
+from jax_topk._runtime.manifest import Kernel, broken
 from jax_topk._runtime.program import ROWS, Arguments, Buffer, Launch, Plan
 
 _WARP, _QUAD = 32, 4
@@ -34,10 +35,24 @@ class Problem:
 
 def forward(call: Problem, target: Target, rows: int) -> Plan:
     """The buffers are `logits`, any `bias`, `weights`, `experts` and `chosen`."""
-    tiles = [it for it in target.manifest.find("route_tile", 32) if _tile_serves(it, call)]
-    if tiles and target.settings("route", rows, _QUAD * call.n, call.router.k)["tiles"]:
-        return with_tiles(call, min(tiles, key=short.cost))
-    return with_warps(call, target)
+    warps = with_warps(call, target)
+    prefer = target.settings("route", rows, _QUAD * call.n, call.router.k)["prefer"]
+    if prefer == "warps" or (prefer == "fits" and warps.launches[0].kernel["constants"]):
+        return warps
+    tiles = (
+        with_tiles(call, it)
+        for it in target.manifest.find("route_tile", 32)
+        if _tile_serves(it, call)
+    )
+    return _best(tiles, short.cost) or warps
+
+
+def _best(plans: Iterable[Plan], cost: Callable[[Kernel], int]) -> Plan | None:
+    """The cheapest, and of those a fit. A fit serves only calls with its own constants."""
+    launches = (plan.launches[0] for plan in plans)
+    serving = [it for it in launches if it.kernel["constants"].items() <= it.arguments.items()]
+    best = min(serving, key=lambda it: (cost(it.kernel), not it.kernel["constants"]), default=None)
+    return best and Plan([best])
 
 
 def _tile_serves(kernel: Kernel, call: Problem) -> bool:
@@ -63,15 +78,16 @@ def with_tiles(call: Problem, kernel: Kernel) -> Plan:
 def with_warps(call: Problem, target: Target) -> Plan:
     lanes, size = 1 << (_WARP // call.groups).bit_length() - 1, call.n // call.groups  # Of a group.
     share = ceil_div(size, lanes * _QUAD) * _QUAD
-    kernels = target.manifest.find("route_warp", 32)
-    arguments = {**_arguments(call, kernels[0], lanes), "group_size": size, "share": share}
-    serving = (
-        it
-        for it in kernels
-        if it["share"] >= share and it["constants"].items() <= arguments.items()
+    sizes = {"group_size": size, "share": share}
+    plans = (
+        Plan([Launch(it, {**_arguments(call, it, lanes), **sizes}, it["rows_per_block"])])
+        for it in target.manifest.find("route_warp", 32)
+        if it["share"] >= share
     )
-    kernel = min(serving, key=lambda it: (it["share"], -len(it["constants"])))
-    return Plan([Launch(kernel, arguments, kernel["rows_per_block"])])
+    best = _best(plans, lambda kernel: kernel["share"])
+    if best is None:
+        raise broken(f"the manifest is stale: it has no route_warp kernel for {call.n} experts")
+    return best
 
 
 def _arguments(call: Problem, kernel: Kernel, group_lanes: int) -> Arguments:
@@ -85,7 +101,7 @@ def _arguments(call: Problem, kernel: Kernel, group_lanes: int) -> Arguments:
         "k": router.k,
         "dtype": kernel["dtypes"][call.dtype],
         "score": kernel["scores"][router.score],
-        "by_logits": not call.has_bias and router.groups == 1,
+        "by_logits": router.ranks_logits(call.has_bias),
         "normalize": router.normalize,
         "scale": router.scale,
         "groups": call.groups,

@@ -36,13 +36,16 @@ class Target:
     def multiprocessors(self) -> int:
         return _tuning(self.arch)["multiprocessors"]
 
-    def settings(self, family: str, rows: int, row_bytes: int, k: int) -> dict[str, Any]:
+    def settings(
+        self, family: str, rows: int, row_bytes: int, k: int, **more: int
+    ) -> dict[str, Any]:
         """The first of the family's tuned rules whose `up_to` limits all hold."""
         shape = {
             "rows_per_sm": rows / self.multiprocessors,
             "row_bytes": row_bytes,
             "bytes": rows * row_bytes,
             "k": k,
+            **more,
         }
         return next(
             {name: value for name, value in rule.items() if name != "up_to"}

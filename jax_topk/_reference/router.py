@@ -28,18 +28,24 @@ class Router(NamedTuple):
         """Whether the weights depend on every logit, and not only on the chosen ones."""
         return self.score == "softmax" and not self.normalize
 
+    def ranks_logits(self, has_bias: bool) -> bool:
+        """A softmax keeps the logits' order, so groups that rank by their best need none."""
+        by_best = self.score == "softmax" and self.group_top == 1
+        return not has_bias and (self.groups == 1 or by_best)
+
 
 def choose(
     router: Router, best: Callable[[Array, int], Array], logits: Array, bias: Array | None
 ) -> Array:
     """The experts. `best(x, k)` gives the indices of a top-k."""
-    if bias is None and router.groups == 1:
-        return best(logits, router.k)
-    wide = logits.astype(jnp.float32)
-    ranking = (
-        jax.nn.softmax(wide) if router.score == "softmax" else _lifted(router.score, wide, 0.0)
-    )
-    ranking = ranking if bias is None else ranking + bias
+    ranking = logits.astype(jnp.float32)
+    if not router.ranks_logits(bias is not None):
+        ranking = (
+            jax.nn.softmax(ranking)
+            if router.score == "softmax"
+            else _lifted(router.score, ranking, 0.0)
+        )
+        ranking = ranking if bias is None else ranking + bias
     if router.kept_groups == router.groups:
         return best(ranking, router.k)
     grouped = ranking.reshape(

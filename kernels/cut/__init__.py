@@ -11,4 +11,3 @@ class CutSpec(Spec):
 
     kind, source = "cut", "kernels.cut.kernel:Cut"
     threads: int
-    bins: int  # At most one per thread. More save passes, but a team must add them all up.

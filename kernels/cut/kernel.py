@@ -34,8 +34,8 @@ from kernels.device.scalar import below, bit_length, block_index, maximum, minim
 from kernels.device.views import WORD, Item, View, element, raw, words
 from kernels.encoding import Format
 
+_MOST_BINS = 256  # More would save a pass now and then, but a team must add them all up.
 _SAMPLE_BITS = 25  # Of a float32 key: the first bins span the four octaves under the peak.
-_SAMPLE_SLACK_SHIFT = 3  # The bound may pass an eighth more of the sample, which saves a pass.
 
 
 class Shared(NamedTuple):
@@ -49,7 +49,7 @@ class Shared(NamedTuple):
 class Cut(Kernel):
     def __init__(self, spec: CutSpec, fmt: Format) -> None:
         self.fmt, self.threads, self.resident_blocks = fmt, spec.threads, 1024 // spec.threads
-        self.bins = spec.bins
+        self.bins = min(spec.threads, _MOST_BINS)
 
     def facts(self) -> dict[str, Any]:
         return {**super().facts(), "tile": TILE, "capacity_step": QUAD}
@@ -79,6 +79,7 @@ class Cut(Kernel):
         capacity: Int32,  # Of each block's list: a multiple of four.
         sample_shift: Int32,  # The sample is one part in 2**sample_shift of the row.
         sample_rank: Int32,  # The bound is this far down the sample.
+        sample_slack: Int32,  # Or up to this much further.
         reach: Int32,  # The list's bins span 2**reach times the way on to the sample's peak.
     ) -> None:
         fmt, item = self.fmt, element(self.fmt)
@@ -98,7 +99,9 @@ class Cut(Kernel):
             search, part = shared.search.started(), Part.of(row, first, length, team)
             stream = Stream(fmt, self.threads, part, shared.tiles, shared.tallies)
             stream.start()
-            bound, shift = self.estimate(search, sample, sample_rank, reach, shared.peaks)
+            bound, shift = self.estimate(
+                search, sample, sample_rank, sample_slack, reach, shared.peaks
+            )
             count = stream.collect(bound, flip, shared.list)
             sync_block()
 
@@ -117,7 +120,7 @@ class Cut(Kernel):
             team.wait_for_readers()
 
     def estimate(
-        self, search: Search, sample: Sample, rank: Int32, reach: Int32, peaks: View
+        self, search: Search, sample: Sample, rank: Int32, slack: Int32, reach: Int32, peaks: View
     ) -> list[Int32]:
         """A key that a little over k elements reach, and a bin width that suits those above it.
 
@@ -130,7 +133,6 @@ class Cut(Kernel):
         done = Var(sample.size <= rank)
         result = Vars(search.everything)
         with repeat(lambda: ~done.value):  # Twice at most. A loop keeps one copy of the code.
-            slack = (rank >> _SAMPLE_SLACK_SHIFT) + 2
             cut = search.run(sample.keys, rank, start=start.values, slack=slack)
             shift = search.shift_for(bit_length(maximum(peak, cut.high) - cut.low) + reach)
             result.values = [cut.low, minimum(shift, search.everything[1])]

@@ -177,7 +177,7 @@ def opaque(value: Int64) -> Int64:
     return _instruction("mov.b64", Int64, value)
 
 
-def touch(parameter: Int32) -> None:
+def touch(parameter: Int32 | Int64) -> None:
     """Counts as a read, so that the DSL keeps the parameter."""
     _asm("", [], [parameter], pure=False)
 

@@ -36,6 +36,7 @@ class TileSpec(ShortSpec):
     """Serves any dtype, a multiple of four experts, and groups that are whole lanes."""
 
     kind, source = "route_tile", "kernels.route.tile:TileRouter"
+    fit: tuple[int, ...] = ()  # The same, without the last two.
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64
 
 from kernels.device import floats
 from kernels.device.collective import lane_index, shuffle_from, shuffle_xor
 from kernels.device.flow import Var, Vars, choose, steps, when
-from kernels.device.ptx import lower_or_nan, times
+from kernels.device.ptx import lower_or_nan, times, touch
 from kernels.device.scalar import count
 from kernels.device.views import HALF_WORD, WORD, View
 from kernels.encoding import ordered
-from kernels.route import scores
+from kernels.route import FITTED, scores
 from kernels.route.scores import SCORES, Across, Total, fmax
 
 DTYPES = {"float32": 0, "bfloat16": 1, "float16": 2}
@@ -52,10 +52,10 @@ def unpacked(pairs: Sequence[Int32], dtype: str) -> list[Float32]:
 class Rules(NamedTuple):
     """The arguments that every forward kernel ends with."""
 
-    score: Int32
-    by_logits: Int32  # There is no bias and there are no groups.
-    normalize: Int32
     scale: Float32
+    score: Int32
+    by_logits: Int32  # The logits rank as they are, with no scores.
+    normalize: Int32
     groups: Int32
     kept_groups: Int32
     group_top: Int32
@@ -99,7 +99,7 @@ class Rules(NamedTuple):
     def _group_value(self, ranking: Sequence[Float32]) -> Float32:
         """The sum of the group's best one or two. A NaN counts for nothing."""
         first = second = Float32(-math.inf)
-        for value in ranking:
+        for value in ranking:  # A fit whose groups rank by their best drops `second`.
             first, second = fmax(first, value), fmax(second, lower_or_nan(first, value))
         best = Vars([first, second])
         for step in steps(self.group_shift):
@@ -121,4 +121,12 @@ class Rules(NamedTuple):
         return [times(share, self.scale) for share in found]
 
 
-FACTS = {"dtypes": DTYPES, "scores": SCORES}
+def facts(fit: Sequence[int]) -> dict[str, Any]:
+    return {"dtypes": DTYPES, "scores": SCORES, "constants": dict(zip(FITTED, fit, strict=False))}
+
+
+def fitted(fit: Sequence[int], *arguments: Int32) -> Sequence[Int32]:
+    """The arguments named in `FITTED`, or a fit's constants, which remove branches and loops."""
+    for argument in arguments:
+        touch(argument)
+    return [Int32(value) for value in fit] or arguments

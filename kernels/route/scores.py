@@ -2,7 +2,7 @@
 
 For that, no product may fuse with a sum unless `fma` says so, and no sum may depend on how a
 token's experts are spread over lanes. The sum over the winners is one fixed tree, and the softmax's
-sum over all experts is in integers.
+sum over all experts takes them in fours, which it adds up as integers.
 """
 
 import math
@@ -32,7 +32,7 @@ _LOG_SERIES = (
     0.0441569164,
     -0.00854356401,
 )
-_COARSE, _FINE = 2.0**-21, 2.0**-42  # The units of the two integers that hold a sum.
+_COARSE, _FINE = 2.0**-19, 2.0**-40  # The units of the two integers that hold a sum.
 
 
 class Total(NamedTuple):
@@ -94,8 +94,8 @@ def softmax_terms(logits: Sequence[Float32], across: Across) -> tuple[list[Float
     peak = across(reduce(fmax, logits, Float32(-math.inf)), fmax)
     powers = [exp(logit - peak) for logit in logits]
     coarse, fine = Int32(0), Int32(0)
-    for power in powers:
-        units, rest = _in_units(fmax(power, Float32(0)), _COARSE)
+    for a, b, c, d in (powers[i : i + 4] for i in range(0, len(powers), 4)):
+        units, rest = _in_units(fmax((a + b) + (c + d), Float32(0)), _COARSE)
         coarse, fine = coarse + units, fine + _in_units(rest, _FINE)[0]
     coarse, fine = Uint32(across(coarse, operator.add)), across(fine, operator.add)
     return powers, Total(

@@ -6,20 +6,21 @@ Each lane turns its own segment of the tile into float32 ranking values, in plac
 kernels/short selects from them exactly, and the winners' logits are read again for the weights.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from kernels.device.collective import lane_index, reduce_lanes, sync_warp
+from kernels.device.collective import WARP, lane_index, reduce_lanes, sync_warp
 from kernels.device.flow import Vars, choose, when
 from kernels.device.kernel import Pointer
+from kernels.device.ptx import touch, wait_for_copies
 from kernels.device.scalar import divide
-from kernels.device.views import CHUNK, FLOAT, WORD, View, words
+from kernels.device.swizzle import Swizzled
+from kernels.device.views import CHUNK, FLOAT, LINE_BYTES, WORD, View, words
 from kernels.encoding import LOWEST_BITS, Format
 from kernels.route import TileSpec
-from kernels.route.rules import FACTS, NEGATIVE_INFINITY, QUAD, Logits, Rules, unpacked
+from kernels.route.rules import NEGATIVE_INFINITY, QUAD, Logits, Rules, facts, fitted, unpacked
 from kernels.route.scores import SCORES, Across, Total
 from kernels.short.kernel import Place, ShortRows
 from kernels.short.tile import Tile
@@ -28,10 +29,19 @@ from kernels.short.tile import Tile
 class TileRouter(ShortRows):
     def __init__(self, spec: TileSpec, fmt: Format) -> None:
         super().__init__(spec, fmt)
-        self.resident_blocks = (768 if self.segment <= 32 else 512) // self.threads
+        self.fit, self.resident_blocks = (
+            spec.fit,
+            (768 if self.segment <= 32 else 512) // self.threads,
+        )
+        if spec.fit:
+            self.resident_blocks = (1024 if self.segment <= 32 else 640) // self.threads
 
     def facts(self) -> dict[str, Any]:
-        return {**super().facts(), **FACTS}
+        return {**super().facts(), **facts(self.fit)}
+
+    @property
+    def spare_bytes(self) -> int:
+        return -(-self.spec.n * WORD.size // LINE_BYTES) * LINE_BYTES  # For the biases.
 
     @cute.kernel(preprocess=False)
     def kernel(
@@ -54,11 +64,14 @@ class TileRouter(ShortRows):
         group_top: Int32,
         group_shift: Int32,
     ) -> None:
-        rules = Rules(
-            score, by_logits, normalize, scale, groups, kept_groups, group_top, group_shift
-        )
+        ruling = score, by_logits, normalize, groups, kept_groups, group_top, group_shift
+        dtype, n, k, *settings = fitted(self.fit, dtype, n, k, *ruling)
+        rules, by_logits = Rules(scale, *settings), settings[1]
         source, across = Logits(logits, dtype), partial(reduce_lanes, lanes=self.spec.lanes)
+        touch(bias)  # A fit may have no use for it.
         for tile, place in self.my_tile(rows):
+            with when(by_logits == 0):
+                self.start_biases(tile, View(bias, CHUNK), n)
             self.fill(
                 tile,
                 place,
@@ -66,7 +79,7 @@ class TileRouter(ShortRows):
                 n,
                 choose(by_logits != 0, Int32(LOWEST_BITS), NEGATIVE_INFINITY),
             )
-            total = self.rank_in_place(tile, rules, View(bias, WORD), n, across)
+            total = self.rank_in_place(tile, rules, across)
             # A 16-bit logit leaves room for its position, so no second selection is needed.
             winners, found = self.select(tile, Int32(0), (by_logits != 0) & ~source.is_wide)
 
@@ -98,6 +111,7 @@ class TileRouter(ShortRows):
                     self.widen(
                         tile, source, quads, None if is_whole else (place.rows, n >> 2), padding
                     )
+            wait_for_copies()
         sync_warp()
 
     def widen(
@@ -123,47 +137,42 @@ class TileRouter(ShortRows):
                     choose(real, it.bitcast(Int32), padding) for it in unpacked(pairs, name)
                 ]
 
-    def rank_in_place(
-        self, tile: Tile, rules: Rules, bias: View, n: Int32, across: Across
-    ) -> Total:
-        total = Vars([Float32(0)] * 2)
+    def start_biases(self, tile: Tile, bias: View, n: Int32) -> None:
+        """Copies them to shared memory. Unused slots get -inf."""
+        for quad in (first + lane_index() for first in range(0, tile.capacity // QUAD, WARP)):
+            used, target = QUAD * quad < n, self.biases(tile).at(quad, CHUNK)
+            copies = used & (bias.address != 0)
+            target.start_copy(bias.at(quad), copies)
+            padding = [choose(used, Int32(0), NEGATIVE_INFINITY)] * QUAD
+            target.set(0, padding, ~copies & (QUAD * quad < tile.capacity))
+
+    def biases(self, tile: Tile) -> Swizzled:
+        """They are one more row, after the tile's."""
+        return Swizzled(
+            tile.layout.memory.of(FLOAT).at(tile.rows * tile.capacity), tile.layout.segment_bytes
+        )
+
+    def rank_in_place(self, tile: Tile, rules: Rules, across: Across) -> Total:
+        total, grouped = Vars([Float32(0)] * 2), rules.kept_groups < rules.groups
         needs_total = (rules.score == SCORES["softmax"]) & (rules.normalize == 0)
-        with when((rules.by_logits == 0) | needs_total):
+        with when((rules.by_logits == 0) | grouped | needs_total):
             segment = lane_index() * self.segment
             logits = [word.bitcast(Float32) for word in tile.read(segment, self.segment)]
             scores, total.values = rules.scores_of(logits, across)
+            ranking, targets = (
+                Vars(scores),
+                [it.of(CHUNK) for it in tile.layout.run(segment, WORD, self.segment)],
+            )
             with when(rules.by_logits == 0):
-                ranking = self.with_bias(scores, bias, n)
-                kept = rules.is_kept(ranking, self.spec.lanes)
-                for i, target in enumerate(tile.layout.run(segment, WORD, self.segment)):
-                    target.of(CHUNK).set(
-                        0, [it.bitcast(Int32) for it in ranking[QUAD * i : QUAD * (i + 1)]], kept
-                    )
-                    target.of(CHUNK).set(0, [Int32(LOWEST_BITS)] * QUAD, ~kept)
-                sync_warp()
+                quads = self.biases(tile).run(self.lane_in_row() * self.segment, WORD, self.segment)
+                biases = [word.bitcast(Float32) for quad in quads for word in quad.of(CHUNK).get()]
+                ranking.values = [a + b for a, b in zip(scores, biases, strict=True)]
+                for i, target in enumerate(targets):
+                    target[0] = [
+                        it.bitcast(Int32) for it in ranking.values[QUAD * i : QUAD * (i + 1)]
+                    ]
+            with when(~rules.is_kept(ranking.values, self.spec.lanes)):
+                for target in targets:
+                    target[0] = [Int32(LOWEST_BITS)] * QUAD
+            sync_warp()
         return Total(*total.values)
-
-    def with_bias(self, scores: list[Float32], bias: View, n: Int32) -> list[Float32]:
-        """Unused slots get a bias of -inf."""
-        first, has_bias, ranking = (
-            self.lane_in_row() * self.segment,
-            bias.address != 0,
-            Vars(scores),
-        )
-        full, mine = has_bias & (n == self.spec.n), bias.at(first).of(CHUNK)
-
-        def add(quad: Callable[[int], list[Int32]]) -> None:
-            biases = (word for i in range(self.segment // QUAD) for word in quad(i))
-            ranking.values = [
-                a + b.bitcast(Float32) for a, b in zip(ranking.values, biases, strict=True)
-            ]
-
-        def checked(i: int) -> list[Int32]:
-            used = first + QUAD * i < n
-            return mine.get(i, used & has_bias, choose(used, Int32(0), NEGATIVE_INFINITY))
-
-        with when(full):
-            add(mine.get)
-        with when(~full):
-            add(checked)
-        return ranking.values

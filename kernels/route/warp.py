@@ -12,7 +12,6 @@ afterwards looks up which of that lane's experts had the key.
 """
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -34,12 +33,12 @@ from kernels.device.collective import (
 from kernels.device.flow import Var, Vars, choose, loop, steps, when
 from kernels.device.kernel import Kernel, Pointer
 from kernels.device.layout import Arena
-from kernels.device.ptx import add_where, highest_bit, touch
+from kernels.device.ptx import add_where, highest_bit
 from kernels.device.scalar import block_index, maximum, minimum
 from kernels.device.views import FLOAT, HALF_WORD, WORD, Item, View, words
 from kernels.encoding import INT_MIN, Format, ordered
-from kernels.route import FITTED, WarpSpec
-from kernels.route.rules import FACTS, NEGATIVE_INFINITY, QUAD, Logits, Rules, unpacked
+from kernels.route import WarpSpec
+from kernels.route.rules import NEGATIVE_INFINITY, QUAD, Logits, Rules, facts, fitted, unpacked
 from kernels.route.scores import fmax
 from kernels.short import networks
 
@@ -64,10 +63,10 @@ class Share(NamedTuple):
 class WarpRouter(Kernel):
     def __init__(self, spec: WarpSpec, fmt: Format) -> None:
         self.fmt, self.threads, self.share = fmt, _WARPS * WARP, spec.share
-        self.fit = dict(zip(FITTED, spec.fit, strict=False))
+        self.fit = spec.fit
 
     def facts(self) -> dict[str, Any]:
-        return {**super().facts(), **FACTS, "rows_per_block": _WARPS, "constants": self.fit}
+        return {**super().facts(), **facts(self.fit), "rows_per_block": _WARPS}
 
     def layout(self, arena: Arena) -> Shared:
         item = Item(WORD.size * (self.share + QUAD))
@@ -96,12 +95,12 @@ class WarpRouter(Kernel):
         group_top: Int32,
         group_shift: Int32,
     ) -> None:
-        dtype, n, k, score, by_logits, normalize = self.fitted(
-            0, dtype, n, k, score, by_logits, normalize
+        ruling = score, by_logits, normalize, groups, kept_groups, group_top, group_shift
+        dtype, n, k, *settings, group_size, share = fitted(
+            self.fit, dtype, n, k, *ruling, group_size, share
         )
-        grouping = self.fitted(6, groups, kept_groups, group_top, group_shift, group_size, share)
-        groups, _, _, group_shift, group_size, share = grouping
-        rules = Rules(score, by_logits, normalize, scale, *grouping[:4])
+        rules = Rules(scale, *settings)
+        by_logits, groups, group_shift = rules.by_logits, rules.groups, rules.group_shift
         lane, token = lane_index(), Int64(block_index()) * _WARPS + Int64(warp_index())
         shared = Shared(*(it.at(warp_index() * WARP) for it in self.layout(Arena.of_block())))
         group, passed = lane >> group_shift, (lane & ((Int32(1) << group_shift) - 1)) * share
@@ -130,16 +129,6 @@ class WarpRouter(Kernel):
             View(chosen, FLOAT).set(place, logit, real & (chosen != 0))
             (weight,) = rules.weights([logit], [real], total, partial(_across_winners, k))
             View(weights, FLOAT).set(place, weight, real)
-
-    def fitted(self, first: int, *arguments: Int32) -> Sequence[Int32]:
-        """A run of `FITTED`. A fit's constants let the compiler drop branches and unroll loops."""
-        for argument in arguments:
-            touch(argument)
-        return (
-            [Int32(self.fit[name]) for name in FITTED[first:][: len(arguments)]]
-            if self.fit
-            else arguments
-        )
 
     def load(
         self, source: Logits, row_start: Int64, bias: View, mine: Share

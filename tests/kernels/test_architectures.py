@@ -11,7 +11,7 @@ from jax_topk._reference import oracle
 from jax_topk._runtime import custom_call, manifest, program
 from kernels.toolchain.architectures import ARCHITECTURES
 from kernels.toolchain.cache import CACHE
-from tests.support import coverage, emulator, inputs
+from tests.support import coverage, emulator, inputs, routers
 
 SHAPES = [
     (301, 256, 8),
@@ -22,6 +22,7 @@ SHAPES = [
     (120, 9000, 9),
     (150, 9000, 1025),
     (3, 70001, 4096),
+    (2, 70001, 5000),
 ]
 
 
@@ -62,3 +63,15 @@ def test_both_ways(arch, dtype):
         weights, pull_back, indices = jax.vjp(select, x, has_aux=True)
         oracle.check_forward(x, k, (weights, indices), with_softmax=True)
         oracle.check_backward(*pull_back(cotangent), cotangent, indices, weights)
+
+
+def test_unsorted_ranges_and_routers(arch):
+    for rows, n, k in ((2, 140001, 600), (40, 20001, 2048), (140, 9000, 300)):
+        x, (starts, lengths) = inputs.rows(rows, n, "bfloat16"), inputs.ranges(rows, n, k)
+        result = jax_topk.topk(
+            x, k, sorted=False, starts=starts, lengths=lengths, implementation="cuda"
+        )
+        oracle.check_ranges(x, k, oracle.in_order(x, result), starts, lengths)
+    for tokens in (9, 3001):
+        logits, bias = inputs.normal((tokens, 256), "bfloat16"), inputs.normal(256, seed=1)
+        routers.check(logits, bias, "cuda", k=8, score="sigmoid", groups=8, kept_groups=4)

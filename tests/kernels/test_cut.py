@@ -21,13 +21,11 @@ def settings(monkeypatch):
     """Makes the planner use the given settings."""
 
     def force(*fields):
-        def plan(problem, target, rows):
-            chosen = cut.Settings(*fields)
-            if chosen.cluster > 1 and not target.has_clusters:
-                chosen = cut.Settings(chosen.threads, 1, chosen.sample_shift)
-            return cut.with_settings(problem, target, chosen)
-
-        monkeypatch.setattr(cut, "plan", plan)
+        chosen = cut.Settings(*fields)
+        monkeypatch.setattr(
+            cut, "plan", lambda problem, target, _: cut.with_settings(problem, target, chosen)
+        )
+        monkeypatch.setattr(cut, "_LEAST_PART", 1)
         jax.clear_caches()
 
     yield force
@@ -44,7 +42,14 @@ def check(x, k, mode="largest"):
 @every_width
 @pytest.mark.parametrize(
     "fields",
-    [(128, 1, 3), (256, 1, 5), (256, 16, 4), (512, 4, 6), (1024, 2, 4), (512, 8, 4)],
+    [
+        (128, 1, 2048),
+        (256, 1, 512),
+        (256, 16, 2048),
+        (512, 4, 256),
+        (1024, 2, 2048),
+        (512, 8, 2048),
+    ],
     ids=str,
 )
 @pytest.mark.parametrize(("n", "k"), [(5001, 1), (16384, 2048), (40003, 600), (9000, 8999)])
@@ -57,7 +62,7 @@ def test_every_kind_of_row_for_every_team(settings, dtype, fields, n, k):
 @pytest.mark.parametrize("cluster", [1, 4])
 def test_rows_that_mislead_the_sample(settings, dtype, cluster):
     """The sampled places alone are high, so the list comes out short; or low, so it overflows."""
-    settings(256, cluster, 4)
+    settings(256, cluster, 2048)
     x = inputs.normal((2, 32768), dtype)
     stretches = np.arange(x[0].nbytes // 64 >> 4)
     bursts = (stretches << 4) + (stretches * 0x9E3779B9 % 2**32 >> 28)
@@ -97,3 +102,9 @@ def test_values_that_nothing_reads_are_not_written(monkeypatch):
     assert set(asked) == {False}
     np.testing.assert_array_equal(indices, jax.jit(select)(x)[1])
     assert asked[-1]
+
+
+@every_width
+def test_a_k_that_no_list_holds(settings, dtype):
+    settings(256, 1, 2048)
+    check(inputs.rows(len(inputs.KINDS), 70001, dtype), 50000)

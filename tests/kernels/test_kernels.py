@@ -33,18 +33,29 @@ def by_kernel(*families):
     return pytest.mark.parametrize("kernel", coverage.kernels(*families), ids=lambda it: it.name)
 
 
-@by_kernel("short", "long", "maxima")
+@by_kernel("short", "ranged", "long", "maxima", "cut")
 def test_forward(kernel, kernels):
     for seed, problem in enumerate(problems(kernel, kernels)):
         x = inputs.rows(problem.rows, problem.n, problem.dtype, seed)
         modes = [(False, "largest"), (True, "largest"), (seed % 2 == 0, "smallest")]
         modes = modes if kernels == "gpu" or x.size < 2**17 else modes[seed + 1 : seed + 2]
-        run = jax.jit(lambda x, k=problem.k, modes=modes: [topk(x, k, s, mode=m) for s, m in modes])
+        whole = np.zeros(problem.rows, np.int32), np.full(problem.rows, problem.n, np.int32)
+        ranges = (
+            inputs.ranges(problem.rows, problem.n, problem.k, seed) if problem.ranges else whole
+        )
+        given = dict(zip(problem.ranges, ranges, strict=False))
+        select = partial(topk, k=problem.k, sorted=problem.sorted, **given)
+        run = jax.jit(lambda x, f=select, modes=modes: [f(x, softmax=s, mode=m) for s, m in modes])
         for (softmax, mode), result in zip(modes, run(x), strict=True):
-            oracle.check_forward(x, problem.k, result, softmax, mode == "smallest")
+            smallest = mode == "smallest"
+            result = result if problem.sorted else oracle.in_order(x, result, smallest)
+            if problem.ranges:
+                oracle.check_ranges(x, problem.k, result, *ranges, softmax, smallest)
+            else:
+                oracle.check_forward(x, problem.k, result, softmax, smallest)
 
 
-@by_kernel("backward")
+@by_kernel("backward", "spread")
 def test_backward(kernel, kernels):
     for problem in problems(kernel, kernels):
         operands = inputs.backward_operands(problem.rows, problem.n, problem.k, problem.dtype)
@@ -72,9 +83,7 @@ def test_no_kind_of_long_row_overflows_and_every_run_gives_the_same_bits(
     for seed in range(0, len(inputs.KINDS), rows)[: None if kernels == "gpu" else 2]:
         x = inputs.rows(rows, n, dtype, seed)
         on_gpu = jax.device_put(x)
-        first, *later = (
-            topk(on_gpu, k, softmax=True, sorted=False) for _ in range(3 if kernels == "gpu" else 1)
-        )
+        first, *later = (topk(on_gpu, k, softmax=True) for _ in range(3 if kernels == "gpu" else 1))
         oracle.check_forward(x, k, first, with_softmax=True)
         for result in later:
             assert [np.asarray(a).tobytes() for a in result] == [
@@ -96,7 +105,7 @@ def test_softmax_gradient_matches_float64(dtype, n, k):
 
 
 @pytest.mark.parametrize("dtype", inputs.DTYPES)
-@pytest.mark.parametrize(("n", "k"), [(7, 3), (256, 8), (50257, 2000)])
+@pytest.mark.parametrize(("n", "k"), [(7, 3), (256, 8), (50257, 2000), (9000, 4100)])
 def test_backward_skips_indices_that_are_out_of_range(dtype, n, k):
     """A wild index must not land in a neighbouring row of the tile, or outside it."""
     cotangent, winners, _ = inputs.backward_operands(67, n, k, dtype)

@@ -16,7 +16,7 @@ SCORES = ("softmax", "sigmoid", "sqrt_softplus")
 
 def settings(kernel):
     """Shapes at the kernel's capacity and under it, with groups and without."""
-    if kernel["kind"] == "route_warp" and kernel["fit"]:
+    if kernel["fit"]:
         return [[kernel["constants"][name] for name in ("n", "k", "groups")]]
     if kernel["kind"] == "route_warp":
         share = kernel["share"]
@@ -53,12 +53,12 @@ def test_forward(kernel, monkeypatch):
         (score, normalize, biased), dtype = variants[turn % 12], inputs.DTYPES[turn // 2 % 3]
         options = {"k": k, "score": score, "normalize": normalize, "scale": 1.5, "groups": groups}
         options |= {"kept_groups": max(groups - 1 - groups // 4, 1), "group_top": 1 + turn % 2}
-        if kernel.entry.get("fit"):
+        if kernel["fit"]:
             fit = kernel["constants"]
             options |= {
                 "score": SCORES[fit["score"]],
-                "normalize": True,
-                "group_top": 2,
+                "normalize": bool(fit["normalize"]),
+                "group_top": fit["group_top"],
                 "kept_groups": fit["kept_groups"],
             }
             biased, dtype = not fit["by_logits"], inputs.DTYPES[fit["dtype"]]

@@ -6,14 +6,14 @@ import random
 import pytest
 
 from jax_topk import _plans
-from jax_topk._plans import Problem
+from jax_topk._plans import Problem, route
 from jax_topk._plans.target import by_row_count
 from jax_topk._runtime import manifest
 from jax_topk._runtime.program import ANY_ROWS
 from kernels import spec
 from kernels.toolchain import cache, catalog
 from kernels.toolchain.architectures import ARCHITECTURES
-from tests.support import coverage, inputs
+from tests.support import coverage, inputs, routers
 from tests.support.coverage import Case
 
 
@@ -24,7 +24,9 @@ def test_every_declared_kernel_is_built_for_every_architecture():
 
 
 def test_every_kernel_is_used():
-    assert all(coverage.problems(kernel) for kernel in manifest.installed().kernels)
+    """tests/kernels/test_route.py reaches the routers' own."""
+    kernels = [it for it in manifest.installed().kernels if not it["kind"].startswith("route")]
+    assert all(map(coverage.problems, kernels))
 
 
 def test_build_time_and_run_time_agree():
@@ -47,8 +49,8 @@ def random_problems():
     extremes = itertools.product((1, 10**6), (4097, 2**31 - 1, 2**31), (1, 4096))
     yield from (Case(dtype, *shape) for shape in extremes for dtype in inputs.DTYPES)
     for _ in range(1000):
-        rows, n, k = (round(2 ** rng.uniform(0, bits)) for bits in (14, 31, 12))
-        yield Case(rng.choice(inputs.DTYPES), rows, n, min(n, k))
+        rows, n, k = (round(2 ** rng.uniform(0, bits)) for bits in (14, 31, 14))
+        yield Case(rng.choice(inputs.DTYPES), rows, n, min(n, k), rng.random() < 0.5)
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
@@ -60,7 +62,9 @@ def test_any_shape_has_plans_within_the_limits(arch):
             assert launch.shared_bytes <= ARCHITECTURES[arch].shared_bytes
             for name, size in launch.kernel["parameters"]:
                 value = launch.arguments[name]
-                assert not isinstance(value, int) or 0 <= value < 2 ** (8 * size - 1)
+                assert not isinstance(value, int) or -(2 ** (8 * size - 1)) <= value < 2 ** (
+                    8 * size - 1
+                )
 
 
 def test_long_plans_cover_the_row_and_fit_their_labels():
@@ -95,3 +99,23 @@ def test_each_architecture_plans_from_its_own_limits():
     case = Case("float32", 120, 2**20, 4096)
     small, large = (case.plans(arch)[0].launches[-1] for arch in ("sm_80", "sm_90"))
     assert small.shared_bytes <= 99 * 1024 < large.shared_bytes
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "k"), [(1, 2**25, 131072), (16, 2**20, 32768), (999, 32768, 8192)]
+)
+def test_large_unsorted_selections_take_one_launch_with_a_list_and_no_scratch(rows, n, k):
+    plan = Case("float32", rows, n, k, sorted=False).plans()[0]
+    (launch,) = plan.launches
+    assert launch.arguments["capacity"] * launch.cluster > k and not plan.scratch_bytes
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_router_within_the_limits_has_a_plan(arch):
+    for groups in range(1, 33):
+        for size, rows in itertools.product((1, 4, 1024 // groups), (1, 10**6)):
+            router = routers.rules(groups * size, 1, "sigmoid", groups, max(groups // 2, 1))
+            (launch,) = route.forward(
+                route.Problem(router, "float32", groups * size), coverage.target(arch), rows
+            ).launches
+            assert launch.shared_bytes <= ARCHITECTURES[arch].shared_bytes

@@ -45,6 +45,11 @@ def select_among_more_than_2_to_the_32():
         values, indices, gradient = both_ways(x, 1)
         np.testing.assert_array_equal(indices[:, 0], winner)
         assert (values == 1).all() and jax.jit(jnp.array_equal)(gradient, x)
+        if n > 256:
+            unsorted = jax.jit(partial(topk, k=200, sorted=False))(x)[1]
+            assert (unsorted == winner[:, None]).any(axis=1).all() and (
+                unsorted < 200
+            ).sum() >= 199 * rows
         del x, gradient
     print("exact")
 
@@ -114,3 +119,30 @@ def test_twenty_thousand_calls_do_not_grow_memory():
     device, host = map(int, processes.call(print_memory_growth, PYTHONMALLOC="malloc").split())
     print(f"growth in bytes: {device=} {host=}")
     assert device <= 0 and host < 100_000
+
+
+def test_one_graph_serves_any_lengths():
+    x = inputs.rows(16, 70001, "float32")
+    select = jax.jit(
+        lambda x, starts, lengths: topk(x, 2048, sorted=False, starts=starts, lengths=lengths)
+    )
+    compiled = select.lower(x, *inputs.ranges(16, 70001, 2048)).compile(GRAPHS)
+    for seed in range(8):
+        ranges = inputs.ranges(16, 70001, 2048, seed)
+        oracle.check_ranges(x, 2048, oracle.in_order(x, compiled(x, *ranges)), *ranges)
+
+
+@pytest.mark.parametrize("sorted", [True, False])
+@pytest.mark.parametrize(
+    ("rows", "n", "k"),
+    [(1, 2**25, 131072), (1, 2**25, 335544), (256, 32768, 8192), (64, 65536, 65536)],
+)
+def test_a_large_k_keeps_to_its_scratch(rows, n, k, sorted):
+    x = jax.random.normal(jax.random.key(0), (rows, n))
+    compiled = jax.jit(partial(topk, k=k, sorted=sorted)).lower(x).compile()
+    (values, indices), (best, places) = compiled(x), lax.top_k(x, k)
+    assert compiled.memory_analysis().temp_size_in_bytes <= x.nbytes / 10 + 2 * 8 * rows * k + 2**22
+    order = (lambda it: it) if sorted else jnp.sort
+    assert jnp.array_equal(order(indices), order(places)) and jnp.array_equal(
+        order(values), order(best)
+    )

@@ -66,7 +66,7 @@ def no_views():
     assert not has_views(compiled_text(sliced, array(65, 50257)))
     assert not has_views(compiled_text(overwrite, array(98304, 64), donated=0))
     for program in map(programs.draw, range(16)):
-        arguments = program.build(topk), program.x, array(dtype="int32")
+        arguments = program.build(True), program.x, array(dtype="int32")
         text = compiled_text(*arguments, donated=(0,) * program.donated)
         assert not has_views(text), program.description
 

@@ -13,7 +13,7 @@ from kernels.toolchain.architectures import ARCHITECTURES
 # Ragged, and across the planner's rules.
 ROW_COUNTS = (1, 3, 19, 67, 131, 261, 531, 1061, 4099, 33001)
 LONG_LENGTHS = (600, 4097, 8200, 32768, 50257, 151936, 2**20 + 1, 3 * 2**20)
-LONG_KS = (1, 50, 128, 129, 256, 257, 512, 513, 1024, 1025, 2048, 2049, 4096)
+LONG_KS = (1, 50, 128, 129, 256, 257, 512, 513, 1024, 1025, 2048, 2049, 4096, 4097)
 _MOST_ELEMENTS = 4_500_000
 
 
@@ -22,10 +22,13 @@ class Case(NamedTuple):
     rows: int
     n: int
     k: int
+    sorted: bool = True
+    ranges: tuple = ()
 
     def plans(self, arch="sm_90"):
         """The forward's and the backward's."""
-        problem = Problem(self.dtype, self.n, self.k, softmax=True)
+        softmax = self.sorted and self.k <= _plans.MOST_IN_BLOCK
+        problem = Problem(self.dtype, self.n, self.k, softmax, False, self.sorted, self.ranges)
         return [it(problem, target(arch), self.rows) for it in (_plans.select, _plans.scatter)]
 
 
@@ -53,16 +56,20 @@ def _by_kernel(bits):
     for rows in ROW_COUNTS:
         for n, k in sizes:
             if k <= n and rows * n <= _MOST_ELEMENTS:
-                case = Case(next(dtypes), rows, n, k)
-                for name in {it.kernel.name for plan in case.plans() for it in plan.launches}:
-                    found.setdefault(name, []).append(case)
+                dtype, small = next(dtypes), n <= 4096 and rows < 200
+                unsorted = [Case(dtype, rows, n, k, False)] if n > 4096 else []
+                ranged = [Case(dtype, rows, n, k, True, ("starts", "lengths"))] if small else []
+                for case in (Case(dtype, rows, n, k), *unsorted, *ranged):
+                    for kernel in {it.kernel for plan in case.plans() for it in plan.launches}:
+                        if kernel["kind"] == "ranged" or not case.ranges:
+                            found.setdefault(kernel.name, []).append(case)
     return found
 
 
 def problems(kernel):
     """For a short-row kernel, its extreme sizes; for the others, a spread of what they serve."""
     served = sorted(_by_kernel(kernel["bits"])[kernel.name], key=lambda it: (it.n, it.k, it.rows))
-    if kernel["kind"] != "short":
+    if kernel["kind"] not in ("short", "ranged"):
         return _spread(served, 13)
     # More rows than a block takes, if the kernel serves that many.
     enough = max(kernel["rows_per_block"], 16)

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tests.support import inputs
+import jax_topk
+from tests.support import inputs, reference
 
 # Each takes the array and a traced offset from 1 to 3. None leaves fewer than n columns.
 _BEFORE = {
@@ -69,12 +70,42 @@ _AROUND = {
 }
 
 
+_topk = partial(jax_topk.topk, implementation="cuda")
+
+
+def _in_index_order(topk, x, **options):
+    values, indices = topk(x, **options)
+    order = jnp.argsort(indices)
+    return jnp.take_along_axis(values, order, -1), jnp.take_along_axis(indices, order, -1)
+
+
+def _with_lengths(topk, x, **options):
+    """The lengths are a slice too, of an array that depends on the data."""
+    lengths = (jnp.abs(lax.stop_gradient(x)).astype(jnp.int32) * (x.shape[-1] // 6))[..., 1]
+    values, indices = topk(x, starts=1, lengths=lengths, **options)
+    return jnp.where(indices < 0, 0, values), indices
+
+
+def _route(x, k, softmax, forward_mode):
+    return jax_topk.route(x, k, forward_mode=forward_mode, implementation="cuda")
+
+
+_FORMS = {  # In plain JAX, and on the kernels.
+    "topk": (reference.topk, _topk),
+    "unsorted": tuple(
+        partial(_in_index_order, it) for it in (reference.topk, partial(_topk, sorted=False))
+    ),
+    "lengths": tuple(partial(_with_lengths, it) for it in (reference.topk_in_ranges, _topk)),
+    "route": (lambda x, k, **_: reference.topk(x, k, True), _route),
+}
+
+
 @dataclass
 class Program:
     description: str
     x: object
     donated: bool
-    build: Callable  # From a top-k function to a function of the input and the offset.
+    build: Callable  # From whether to use the kernels, to a function of the input and the offset.
 
 
 def draw(seed):
@@ -87,9 +118,12 @@ def draw(seed):
     gradient, carried, donated, forward_mode, softmax = (rng.random() < 0.4 for _ in range(5))
     softmax = softmax and dtype == "float32" and not carried
     options = {"k": k, "softmax": softmax, "forward_mode": forward_mode}
+    form = rng.choice(["topk", "topk", "unsorted", "lengths", "route"])
+    if form == "route" and (n > 1024 or dtype != "float32" or carried or k > 32):
+        form = "topk"
 
-    def build(topk):
-        select = _AROUND[around](partial(topk, **options))
+    def build(on_kernels):
+        select = _AROUND[around](partial(_FORMS[form][on_kernels], **options))
 
         def prepared(x, at):
             for name in before:
@@ -109,7 +143,7 @@ def draw(seed):
 
         return run
 
-    drawn = [f"{dtype}[{rows}, {n}]", options, before, around, after]
+    drawn = [f"{dtype}[{rows}, {n}]", form, options, before, around, after]
     description = f"{seed=} {drawn} {gradient=} {carried=} {donated=}"
     # Halves have no zero, whose sign XLA does not keep, and every dtype holds them exactly.
     return Program(

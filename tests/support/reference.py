@@ -62,5 +62,5 @@ def topk_in_ranges(x, k, softmax=False, *, starts, lengths, mode="largest", sele
     best, indices = lax.top_k(jnp.where(inside, lax.stop_gradient(ranking), -jnp.inf), k)
     values, real = jnp.take_along_axis(x, indices, -1), best > -jnp.inf
     if softmax:
-        values = jax.nn.softmax(jnp.where(real, values, -1e30))
+        values = jax.nn.softmax(jnp.where(real, values, jnp.finfo(x.dtype).min))
     return jnp.where(real, values, 0), jnp.where(real, indices, -1)
