@@ -84,5 +84,10 @@ def _sorted(values: Array, indices: Array, smallest: bool) -> tuple[Array, Array
     """Winners that tie are in index order, which a stable sort keeps."""
     bits = lax.bitcast_convert_type(values, f"int{8 * values.dtype.itemsize}")
     turn = (lambda keys: keys) if smallest else jnp.invert
-    keys, indices = lax.sort((turn(_bits.ordered(bits)), indices), is_stable=True, num_keys=1)
+    keys = turn(_bits.ordered(bits))
+    if keys.dtype == jnp.int32:
+        keys, indices = lax.sort((keys, indices), is_stable=True, num_keys=1)
+    else:  # Here XLA would carry a third array to be stable. Unsigned, an index of -1 comes last.
+        keys, indices = lax.sort((keys, indices.astype(jnp.uint32)), is_stable=False, num_keys=2)
+        indices = indices.astype(jnp.int32)
     return lax.bitcast_convert_type(_bits.ordered(turn(keys)), values.dtype), indices

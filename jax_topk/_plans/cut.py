@@ -85,6 +85,6 @@ def with_settings(problem: Problem, target: Target, settings: Settings) -> Plan:
         "sample_rank": rank,
         "sample_slack": _slack(rank),
         # The fewer of the sample reach the bound, the further beyond its peak the k-th may lie.
-        "reach": max(6 - rank.bit_length(), -1),
+        "reach": max(5 - rank.bit_length(), -1),
     }
     return Plan([Launch(kernel, arguments, blocks_per_row=cluster, cluster=cluster)])

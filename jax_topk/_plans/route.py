@@ -58,11 +58,11 @@ def _best(plans: Iterable[Plan], cost: Callable[[Kernel], int]) -> Plan | None:
 def _tile_serves(kernel: Kernel, call: Problem) -> bool:
     lanes, rest = divmod(call.n // call.groups, kernel["n"] // kernel["lanes"])  # Of a group.
     groups_fit = call.groups == 1 or (not rest and lanes.bit_count() == 1)
+    fits = call.n <= kernel["n"] and call.router.k <= kernel["k"] and call.n % _QUAD == 0
     return (
-        call.n <= kernel["n"]
-        and call.router.k <= kernel["k"]
-        and call.n % _QUAD == 0
+        fits
         and groups_fit
+        and (call.router.score != "softmax" or call.router.ranks_logits(call.has_bias))
     )
 
 

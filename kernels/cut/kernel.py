@@ -9,7 +9,8 @@
 Why it is exact. If the list holds at least k elements and has dropped none that reach the bound,
 the k-th is in it. Everything above the k-th key wins, and so do the earliest of its ties. The
 sample decides only the time: when its bound lists too few elements or too many, the same search and
-the same writing run on the row itself, which needs no list.
+the same writing run on the row itself, which needs no list. They do so from the start if k is over
+two fifths of the row.
 
 A row belongs to a team: one block, or a cluster. Each block takes a contiguous part of the row and
 keeps its own list, and the team adds up its histograms.
@@ -17,7 +18,7 @@ keeps its own list, and the team adds up its histograms.
 
 from typing import Any, NamedTuple
 
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from kernels.cut import CutSpec
 from kernels.cut.search import Search
@@ -95,25 +96,32 @@ class Cut(Kernel):
             output.write_all(row, first, length, k, missing, team)
         with when(below(k, length)):
             shared, flip = self.layout(Arena.of_block(held=True), capacity), smallest * fmt.signs
-            sample = Sample(fmt, self.threads, row, length, sample_shift, flip)
             search, part = shared.search.started(), Part.of(row, first, length, team)
-            stream = Stream(fmt, self.threads, part, shared.tiles, shared.tallies)
-            stream.start()
-            bound, shift = self.estimate(
-                search, sample, sample_rank, sample_slack, reach, shared.peaks
+            done, worth_listing = (
+                Var(Boolean(False)),
+                below(k + (k >> 1), length - k) & (capacity != 0),
             )
-            count = stream.collect(bound, flip, shared.list)
-            sync_block()
+            with when(worth_listing):
+                sample = Sample(fmt, self.threads, row, length, sample_shift, flip)
+                stream = Stream(fmt, self.threads, part, shared.tiles, shared.tallies)
+                stream.start()
+                bound, shift = self.estimate(
+                    search, sample, sample_rank, sample_slack, reach, shared.peaks
+                )
+                count = stream.collect(bound, flip, shared.list)
+                sync_block()
 
-            overflowed = count > capacity
-            count = choose(overflowed, Int32(0), count)
-            listed = Run.share(fmt, self.threads, shared.list.elements.of(item), count, flip)
-            cut = search.run(listed.keys, k, team, start=(bound, shift), spoiled=overflowed)
-            with when(cut.found):
-                team.finish_reading()
-                output.write(listed, shared.list.indices.get, cut, shared.tallies)
-            with when(~cut.found):
+                overflowed = count > capacity
+                count = choose(overflowed, Int32(0), count)
+                listed = Run.share(fmt, self.threads, shared.list.elements.of(item), count, flip)
+                cut = search.run(listed.keys, k, team, start=(bound, shift), spoiled=overflowed)
+                done.value = cut.found
+                with when(cut.found):
+                    team.finish_reading()
+                    output.write(listed, shared.list.indices.get, cut, shared.tallies)
+            with when(~done.value):
                 whole = Run.share(fmt, self.threads, part.elements, part.length, flip)
+                sync_block()
                 cut = search.run(whole.keys, k, team)
                 team.finish_reading()
                 output.write(whole, lambda i, _: part.first_index + i, cut, shared.tallies)
@@ -129,7 +137,11 @@ class Cut(Kernel):
         peaks.set(warp_index(), reduce_warp(sample.my_peak(), "max"), lane_index() == 0)
         sync_block()
         peak = reduce_warp(peaks[lane_index() & (self.threads // WARP - 1)], "max")
-        start = Vars(search.under(peak, _SAMPLE_BITS - self.fmt.low_bits))
+        near_peak = search.under(peak, _SAMPLE_BITS - self.fmt.low_bits)
+        in_tail = rank < (sample.size >> 1) - (sample.size >> 3)  # The middle may lie around zero.
+        start = Vars(
+            [choose(in_tail, *pair) for pair in zip(near_peak, search.everything, strict=True)]
+        )
         done = Var(sample.size <= rank)
         result = Vars(search.everything)
         with repeat(lambda: ~done.value):  # Twice at most. A loop keeps one copy of the code.

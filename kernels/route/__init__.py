@@ -33,7 +33,7 @@ class WarpSpec(Spec):
 
 @dataclass(frozen=True)
 class TileSpec(ShortSpec):
-    """Serves any dtype, a multiple of four experts, and groups that are whole lanes."""
+    """Serves a multiple of four experts in groups of whole lanes, unless a softmax ranks."""
 
     kind, source = "route_tile", "kernels.route.tile:TileRouter"
     fit: tuple[int, ...] = ()  # The same, without the last two.

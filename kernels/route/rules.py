@@ -61,23 +61,32 @@ class Rules(NamedTuple):
     group_top: Int32
     group_shift: Int32  # A group has 2**group_shift lanes.
 
-    def scores_of(self, logits: Sequence[Float32], across: Across) -> tuple[list[Float32], Total]:
-        """The scores, or the logits again if they rank. The total is set if the weights need it."""
+    def with_softmax(
+        self, logits: Sequence[Float32], across: Across
+    ) -> tuple[list[Float32], Total]:
+        """The softmax if it ranks, or else the logits. The total is set if anything needs it."""
         result, total = Vars(logits), Vars([Float32(0)] * 2)
         with when((self.score == SCORES["softmax"]) & ((self.by_logits & self.normalize) == 0)):
             powers, found = scores.softmax_terms(result.values, across)
             total.values = found
             pairs = zip(result.values, powers, strict=True)
-            result.values = [choose(self.by_logits != 0, *pair) for pair in pairs]
-            with when(self.by_logits == 0):
-                result.values = [times(power, found.inverse) for power in result.values]
-        for name, function in (
-            ("sigmoid", scores.sigmoid),
-            ("sqrt_softplus", scores.sqrt_softplus),
-        ):
-            with when((self.score == SCORES[name]) & (self.by_logits == 0)):
-                result.values = [function(logit) for logit in result.values]
+            result.values = [
+                choose(self.by_logits != 0, a, times(b, found.inverse)) for a, b in pairs
+            ]
         return result.values, Total(*total.values)
+
+    def ranking(self, values: Sequence[Float32], biases: Sequence[Float32]) -> list[Float32]:
+        """Score + bias, or the logits if they rank. A softmax must have been taken already."""
+        result = Vars(values)
+        with when(self.by_logits == 0):
+            for name, function in (
+                ("sigmoid", scores.sigmoid),
+                ("sqrt_softplus", scores.sqrt_softplus),
+            ):
+                with when(self.score == SCORES[name]):
+                    result.values = [function(logit) for logit in result.values]
+            result.values = [a + b for a, b in zip(result.values, biases, strict=True)]
+        return result.values
 
     def is_kept(self, ranking: Sequence[Float32], lanes: int) -> Boolean:
         """Whether this lane's group can win. A token has `lanes` lanes, and unused slots -inf."""

@@ -1,26 +1,27 @@
 """A router for many tokens: a few lanes for each, and the short-row tournament.
 
-    tile   | logits |  ->  | score + bias, or the lowest in a dropped group |  ->  winners
+    tile   | score + bias |  ->  | the same, or the lowest in a dropped group |  ->  winners
 
-Each lane turns its own segment of the tile into float32 ranking values, in place. The tournament of
-kernels/short selects from them exactly, and the winners' logits are read again for the weights.
+The warp scores the logits as it loads them, and each lane then judges the group of its own segment.
+The tournament of kernels/short selects exactly, and the winners' logits are read again for the
+weights. A softmax needs a whole row first, so it is served only where the logits themselves rank.
 """
 
+import math
 from functools import partial
 from typing import Any
 
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from kernels.device.collective import WARP, lane_index, reduce_lanes, sync_warp
-from kernels.device.flow import Vars, choose, when
+from kernels.device.flow import Vars, when
 from kernels.device.kernel import Pointer
-from kernels.device.ptx import touch, wait_for_copies
+from kernels.device.ptx import touch
 from kernels.device.scalar import divide
-from kernels.device.swizzle import Swizzled
-from kernels.device.views import CHUNK, FLOAT, LINE_BYTES, WORD, View, words
+from kernels.device.views import CHUNK, FLOAT, WORD, View, words
 from kernels.encoding import LOWEST_BITS, Format
 from kernels.route import TileSpec
-from kernels.route.rules import NEGATIVE_INFINITY, QUAD, Logits, Rules, facts, fitted, unpacked
+from kernels.route.rules import QUAD, Logits, Rules, facts, fitted, unpacked
 from kernels.route.scores import SCORES, Across, Total
 from kernels.short.kernel import Place, ShortRows
 from kernels.short.tile import Tile
@@ -34,14 +35,12 @@ class TileRouter(ShortRows):
             (768 if self.segment <= 32 else 512) // self.threads,
         )
         if spec.fit:
-            self.resident_blocks = (1024 if self.segment <= 32 else 640) // self.threads
+            self.resident_blocks = (
+                1024 if self.segment <= 32 or spec.fit[0] else 896
+            ) // self.threads
 
     def facts(self) -> dict[str, Any]:
         return {**super().facts(), **facts(self.fit)}
-
-    @property
-    def spare_bytes(self) -> int:
-        return -(-self.spec.n * WORD.size // LINE_BYTES) * LINE_BYTES  # For the biases.
 
     @cute.kernel(preprocess=False)
     def kernel(
@@ -70,16 +69,8 @@ class TileRouter(ShortRows):
         source, across = Logits(logits, dtype), partial(reduce_lanes, lanes=self.spec.lanes)
         touch(bias)  # A fit may have no use for it.
         for tile, place in self.my_tile(rows):
-            with when(by_logits == 0):
-                self.start_biases(tile, View(bias, CHUNK), n)
-            self.fill(
-                tile,
-                place,
-                source,
-                n,
-                choose(by_logits != 0, Int32(LOWEST_BITS), NEGATIVE_INFINITY),
-            )
-            total = self.rank_in_place(tile, rules, across)
+            self.fill(tile, place, source, View(bias, CHUNK), n, rules)
+            total = self.drop_groups(tile, rules, across)
             # A 16-bit logit leaves room for its position, so no second selection is needed.
             winners, found = self.select(tile, Int32(0), (by_logits != 0) & ~source.is_wide)
 
@@ -100,79 +91,65 @@ class TileRouter(ShortRows):
                 for i, (logit, ok) in enumerate(zip(picked.values, stored, strict=True)):
                     View(chosen, FLOAT).row(token, k).set(first + i, logit, ok)
 
-    def fill(self, tile: Tile, place: Place, source: Logits, n: Int32, padding: Int32) -> None:
-        with when(source.is_wide):
-            tile.load(View(source.address, WORD).row(place.first_row, n), place.rows, n, padding)
-        with when(~source.is_wide):
-            quads = View(source.address, words(2)).row(place.first_row, n >> 2)
-            whole = (n == tile.capacity) & (place.rows == tile.rows)
-            for is_whole in (True, False):
-                with when(whole if is_whole else ~whole):
-                    self.widen(
-                        tile, source, quads, None if is_whole else (place.rows, n >> 2), padding
+    def fill(
+        self, tile: Tile, place: Place, source: Logits, bias: View, n: Int32, rules: Rules
+    ) -> None:
+        """Lanes take adjacent quads. Unused slots get the lowest value, and lose every tie."""
+        row_quads, lane = tile.capacity // QUAD, lane_index()
+        targets = dict(tile.layout.across_lanes(tile.rows * row_quads))
+        whole, period = (n == tile.capacity) & (place.rows == tile.rows), math.lcm(WARP, row_quads)
+        columns = [divide(first + lane, row_quads)[1] for first in targets if first < period]
+        used = [(QUAD * column < n) | (n == tile.capacity) for column in columns]
+        wants_bias = (rules.by_logits == 0) & (bias.address != 0)
+        biases = [
+            bias.get(column, ok & wants_bias, 0) for column, ok in zip(columns, used, strict=True)
+        ]
+
+        def load(size: int) -> list[Int32]:
+            quads, loaded = (
+                View(source.address, words(size)).row(place.first_row, n >> 2),
+                Vars([Int32(0)] * (size * len(targets))),
+            )
+            with when(whole):
+                loaded.values = [word for first in targets for word in quads.at(lane)[first]]
+            with when(~whole):
+                places = (divide(first + lane, row_quads) for first in targets)
+                loaded.values = [
+                    word
+                    for row, column in places
+                    for word in quads.get(
+                        row * (n >> 2) + column, (row < place.rows) & (QUAD * column < n)
                     )
-            wait_for_copies()
+                ]
+            return loaded.values
+
+        logits = Vars([Float32(0)] * self.segment)
+        with when(source.is_wide):
+            logits.values = [word.bitcast(Float32) for word in load(4)]
+        with when(~source.is_wide):
+            pairs = load(2)
+            for name in source.each_half_dtype():
+                logits.values = unpacked(pairs, name)
+        repeated = [
+            word.bitcast(Float32) for i in range(len(targets)) for word in biases[i % len(biases)]
+        ]
+        ranking = [value.bitcast(Int32) for value in rules.ranking(logits.values, repeated)]
+        for i, target in enumerate(targets.values()):
+            target[0] = ranking[QUAD * i : QUAD * (i + 1)]
+        with when(n != tile.capacity):
+            for i, target in enumerate(targets.values()):
+                target.set(0, [Int32(LOWEST_BITS)] * QUAD, ~used[i % len(used)])
         sync_warp()
 
-    def widen(
-        self,
-        tile: Tile,
-        source: Logits,
-        quads: View,
-        shape: tuple[Int32, Int32] | None,
-        padding: Int32,
-    ) -> None:
-        """Fills the tile from 16-bit logits. `shape` is their rows and quads, if it is not full."""
-        tasks = []
-        for first, target in tile.layout.across_lanes(tile.rows * tile.capacity // QUAD):
-            if shape is None:
-                tasks.append((target, Boolean(True), quads.at(lane_index())[first]))
-                continue
-            row, column = divide(first + lane_index(), tile.capacity // QUAD)
-            real = (row < shape[0]) & (column < shape[1])
-            tasks.append((target, real, quads.get(row * shape[1] + column, real)))
-        for name in source.each_half_dtype():
-            for target, real, pairs in tasks:
-                target[0] = [
-                    choose(real, it.bitcast(Int32), padding) for it in unpacked(pairs, name)
-                ]
-
-    def start_biases(self, tile: Tile, bias: View, n: Int32) -> None:
-        """Copies them to shared memory. Unused slots get -inf."""
-        for quad in (first + lane_index() for first in range(0, tile.capacity // QUAD, WARP)):
-            used, target = QUAD * quad < n, self.biases(tile).at(quad, CHUNK)
-            copies = used & (bias.address != 0)
-            target.start_copy(bias.at(quad), copies)
-            padding = [choose(used, Int32(0), NEGATIVE_INFINITY)] * QUAD
-            target.set(0, padding, ~copies & (QUAD * quad < tile.capacity))
-
-    def biases(self, tile: Tile) -> Swizzled:
-        """They are one more row, after the tile's."""
-        return Swizzled(
-            tile.layout.memory.of(FLOAT).at(tile.rows * tile.capacity), tile.layout.segment_bytes
-        )
-
-    def rank_in_place(self, tile: Tile, rules: Rules, across: Across) -> Total:
+    def drop_groups(self, tile: Tile, rules: Rules, across: Across) -> Total:
+        """It has each row's logits at hand, so it also takes the total of a softmax."""
         total, grouped = Vars([Float32(0)] * 2), rules.kept_groups < rules.groups
-        needs_total = (rules.score == SCORES["softmax"]) & (rules.normalize == 0)
-        with when((rules.by_logits == 0) | grouped | needs_total):
+        with when(grouped | ((rules.score == SCORES["softmax"]) & (rules.normalize == 0))):
             segment = lane_index() * self.segment
-            logits = [word.bitcast(Float32) for word in tile.read(segment, self.segment)]
-            scores, total.values = rules.scores_of(logits, across)
-            ranking, targets = (
-                Vars(scores),
-                [it.of(CHUNK) for it in tile.layout.run(segment, WORD, self.segment)],
-            )
-            with when(rules.by_logits == 0):
-                quads = self.biases(tile).run(self.lane_in_row() * self.segment, WORD, self.segment)
-                biases = [word.bitcast(Float32) for quad in quads for word in quad.of(CHUNK).get()]
-                ranking.values = [a + b for a, b in zip(scores, biases, strict=True)]
-                for i, target in enumerate(targets):
-                    target[0] = [
-                        it.bitcast(Int32) for it in ranking.values[QUAD * i : QUAD * (i + 1)]
-                    ]
-            with when(~rules.is_kept(ranking.values, self.spec.lanes)):
-                for target in targets:
-                    target[0] = [Int32(LOWEST_BITS)] * QUAD
+            ranking = [word.bitcast(Float32) for word in tile.read(segment, self.segment)]
+            _, total.values = rules.with_softmax(ranking, across)
+            with when(~rules.is_kept(ranking, self.spec.lanes)):
+                for target in tile.layout.run(segment, WORD, self.segment):
+                    target.of(CHUNK)[0] = [Int32(LOWEST_BITS)] * QUAD
             sync_warp()
         return Total(*total.values)

@@ -100,7 +100,7 @@ class WarpRouter(Kernel):
             self.fit, dtype, n, k, *ruling, group_size, share
         )
         rules = Rules(scale, *settings)
-        by_logits, groups, group_shift = rules.by_logits, rules.groups, rules.group_shift
+        groups, group_shift = rules.groups, rules.group_shift
         lane, token = lane_index(), Int64(block_index()) * _WARPS + Int64(warp_index())
         shared = Shared(*(it.at(warp_index() * WARP) for it in self.layout(Arena.of_block())))
         group, passed = lane >> group_shift, (lane & ((Int32(1) << group_shift) - 1)) * share
@@ -113,10 +113,8 @@ class WarpRouter(Kernel):
         with when(token < rows):
             source, row_start = Logits(logits, dtype), token * Int64(n)
             values, biases = self.load(source, row_start, View(bias, WORD), mine)
-            ranking, total = rules.scores_of(values, partial(reduce_lanes, lanes=WARP))
-            ranking = [
-                choose(by_logits != 0, a, a + b) for a, b in zip(ranking, biases, strict=True)
-            ]
+            values, total = rules.with_softmax(values, partial(reduce_lanes, lanes=WARP))
+            ranking = rules.ranking(values, biases)
             # The lowest key marks what cannot win, so no real key may equal it.
             keys = [maximum(ordered(value.bitcast(Int32)), INT_MIN + 1) for value in ranking]
             keys = [choose(mine.count > i, key, INT_MIN) for i, key in enumerate(keys)]

@@ -75,18 +75,11 @@ class ShortRows(Kernel):
     def facts(self) -> dict[str, Any]:
         return {**super().facts(), "rows_per_block": self.spec.warps * self.tile_rows}
 
-    @property
-    def spare_bytes(self) -> int:
-        """What a subclass keeps after each warp's tile."""
-        return 0
-
     def layout(self, arena: Arena) -> Callable[[Int32], WarpSpace]:
         """Each warp has its own space."""
         turn_bytes = WARP * self.segment * self.fmt.size
         head = max(staging_bytes(self.slots) - turn_bytes, 0)
-        spaces = arena.take(
-            Item(head + self.spec.turns * turn_bytes + self.spare_bytes), self.spec.warps
-        )
+        spaces = arena.take(Item(head + self.spec.turns * turn_bytes), self.spec.warps)
         return lambda warp: WarpSpace(spaces.at(warp), spaces.at(warp).of(BYTE).at(head))
 
     @cute.kernel(preprocess=False)

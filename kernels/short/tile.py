@@ -46,22 +46,19 @@ class Tile:
 
     def fill(self, source: View, rows: Int32, n: Int32, flip: Int32) -> None:
         """Loads `rows` rows of `n` elements, and XORs each word with `flip`."""
-        self.load(source, rows, n, flip ^ LOWEST_BITS)
-        self.finish(flip)
-
-    def load(self, source: View, rows: Int32, n: Int32, padding: Int32) -> None:
         whole = (n == self.capacity) & (rows == self.rows)
         with when(whole):
             mine = source.of(CHUNK).at(lane_index())
             for first, place in self.layout.across_lanes(self._chunks):
                 place.start_copy(mine.at(first))
         with when(~whole):
-            aligned = (n & (self.fmt.per_chunk - 1)) == 0
+            aligned, padding = (n & (self.fmt.per_chunk - 1)) == 0, flip ^ LOWEST_BITS
             with when(aligned):
                 self._fill_by_chunk(source.of(CHUNK), rows, n >> self.fmt.chunk_shift, padding)
             with when(~aligned):
                 self._fill_by_word(source.of(raw(self.fmt.size)), rows, n, padding)
         wait_for_copies()
+        self.finish(flip)
 
     def finish(self, flip: Int32) -> None:
         """Call once every slot is written."""

@@ -53,6 +53,8 @@ def test_forward(kernel, monkeypatch):
         (score, normalize, biased), dtype = variants[turn % 12], inputs.DTYPES[turn // 2 % 3]
         options = {"k": k, "score": score, "normalize": normalize, "scale": 1.5, "groups": groups}
         options |= {"kept_groups": max(groups - 1 - groups // 4, 1), "group_top": 1 + turn % 2}
+        if kernel["kind"] == "route_tile" and score == "softmax":
+            biased, options["group_top"] = False, 1
         if kernel["fit"]:
             fit = kernel["constants"]
             options |= {

@@ -11,8 +11,8 @@ from jax_topk._runtime import manifest
 from kernels.toolchain.architectures import ARCHITECTURES
 
 # Ragged, and across the planner's rules.
-ROW_COUNTS = (1, 3, 19, 67, 131, 261, 531, 1061, 4099, 33001)
-LONG_LENGTHS = (600, 4097, 8200, 32768, 50257, 151936, 2**20 + 1, 3 * 2**20)
+ROW_COUNTS = (1, 3, 9, 19, 67, 131, 261, 531, 1061, 4099, 33001)
+LONG_LENGTHS = (600, 4097, 8200, 32768, 50257, 151936, 300001, 2**20 + 1, 3 * 2**20)
 LONG_KS = (1, 50, 128, 129, 256, 257, 512, 513, 1024, 1025, 2048, 2049, 4096, 4097)
 _MOST_ELEMENTS = 4_500_000
 
