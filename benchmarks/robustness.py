@@ -54,7 +54,7 @@ def by_size(shapes: Sequence[Shape]) -> Iterator[dict[str, Any]]:
         for name, size in sizes.items():
             x = workloads.normal(*size[:2], dtype)
             select = partial(jax_topk.topk, k=size[2], sorted=ordered, implementation="cuda")
-            run = jax.jit(select).lower(x).compile()
+            run: Any = jax.jit(select).lower(x).compile()
             runs[name] = {
                 "time": timing.measure(partial(run, x)).summed,
                 "input_bytes": x.nbytes,

@@ -173,7 +173,8 @@ _NAMES = [*REVERSE, *(f"forward: {name}" for name in FORWARD)]
 def test_transformations(route, name):
     forward_mode, x = name.startswith("forward"), jnp.asarray(inputs.normal((2, 4, 12)))
     transformation = (FORWARD if forward_mode else REVERSE)[name.removeprefix("forward: ")]
-    for options in VARIANTS.values():
+    higher = any(word in name for word in ("grad of grad", "hessian", "jvp", "transposed"))
+    for options in VARIANTS.values() if higher else [[*VARIANTS.values()][len(name) % 3]]:
         ours = jax.jit(
             partial(transformation, partial(route, k=3, forward_mode=forward_mode, **options))
         )

@@ -51,7 +51,7 @@ def build(name: str, source: str, flags: Callable[[], Sequence[Any]]) -> None:
     output = DIRECTORY / f"{name}.so"
     if not output.exists():
         DIRECTORY.mkdir(parents=True, exist_ok=True)
-        command = ["nvcc", *_FLAGS.split(), Path(__file__).with_name(source), *flags()]
+        command: list[Any] = ["nvcc", *_FLAGS.split(), Path(__file__).with_name(source), *flags()]
         subprocess.run([*command, "-o", output], check=True)
 
 

@@ -52,7 +52,7 @@ def _best(plans: Iterable[Plan], cost: Callable[[Kernel], int]) -> Plan | None:
     launches = (plan.launches[0] for plan in plans)
     serving = [it for it in launches if it.kernel["constants"].items() <= it.arguments.items()]
     best = min(serving, key=lambda it: (cost(it.kernel), not it.kernel["constants"]), default=None)
-    return best and Plan([best])
+    return Plan([best]) if best else None
 
 
 def _tile_serves(kernel: Kernel, call: Problem) -> bool:

@@ -32,7 +32,8 @@ def experts(router: Router, logits: Array, bias: Array | None) -> tuple[Array, A
     x = logits.astype(np.float64)
     if bias is None and router.groups == 1:
         return _best(x, router.k)[0], np.zeros(x.shape[:-1], bool)
-    ranking, doubtful = np.exp(_log_scores(router, x)) + (0 if bias is None else bias), False
+    ranking = np.exp(_log_scores(router, x)) + (0 if bias is None else bias)
+    doubtful = np.zeros(x.shape[:-1], bool)
     if router.kept_groups < router.groups:
         grouped = ranking.reshape(*x.shape[:-1], router.groups, -1)
         kept, near = _best(np.sort(grouped)[..., -router.group_top :].sum(-1), router.kept_groups)

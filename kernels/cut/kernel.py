@@ -97,24 +97,21 @@ class Cut(Kernel):
         with when(below(k, length)):
             shared, flip = self.layout(Arena.of_block(held=True), capacity), smallest * fmt.signs
             search, part = shared.search.started(), Part.of(row, first, length, team)
-            done, worth_listing = (
-                Var(Boolean(False)),
-                below(k + (k >> 1), length - k) & (capacity != 0),
-            )
-            with when(worth_listing):
+            done = Var(Boolean(False))
+            with when(below(k + (k >> 1), length - k) & (capacity != 0)):
                 sample = Sample(fmt, self.threads, row, length, sample_shift, flip)
                 stream = Stream(fmt, self.threads, part, shared.tiles, shared.tallies)
                 stream.start()
-                bound, shift = self.estimate(
+                start = self.estimate(
                     search, sample, sample_rank, sample_slack, reach, shared.peaks
                 )
-                count = stream.collect(bound, flip, shared.list)
+                count = stream.collect(start[0], flip, shared.list)
                 sync_block()
 
-                overflowed = count > capacity
-                count = choose(overflowed, Int32(0), count)
-                listed = Run.share(fmt, self.threads, shared.list.elements.of(item), count, flip)
-                cut = search.run(listed.keys, k, team, start=(bound, shift), spoiled=overflowed)
+                spoiled = count > capacity
+                count, elements = choose(spoiled, Int32(0), count), shared.list.elements.of(item)
+                listed = Run.share(fmt, self.threads, elements, count, flip)
+                cut = search.run(listed.keys, k, team, start=start, spoiled=spoiled)
                 done.value = cut.found
                 with when(cut.found):
                     team.finish_reading()

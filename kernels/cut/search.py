@@ -170,4 +170,4 @@ class Search:
                 ]
                 self.mailbox[4] = earlier
         sync_block()
-        return Crossing(*self.mailbox.of(words(4)).get(), self.mailbox[4])
+        return Crossing._make([*self.mailbox.of(words(4)).get(), self.mailbox[4]])

@@ -21,7 +21,7 @@ from kernels.device.scalar import divide
 from kernels.device.views import CHUNK, FLOAT, WORD, View, words
 from kernels.encoding import LOWEST_BITS, Format
 from kernels.route import TileSpec
-from kernels.route.rules import QUAD, Logits, Rules, facts, fitted, unpacked
+from kernels.route.rules import DTYPES, QUAD, Logits, Rules, facts, fitted, unpacked
 from kernels.route.scores import SCORES, Across, Total
 from kernels.short.kernel import Place, ShortRows
 from kernels.short.tile import Tile
@@ -30,14 +30,12 @@ from kernels.short.tile import Tile
 class TileRouter(ShortRows):
     def __init__(self, spec: TileSpec, fmt: Format) -> None:
         super().__init__(spec, fmt)
-        self.fit, self.resident_blocks = (
-            spec.fit,
-            (768 if self.segment <= 32 else 512) // self.threads,
-        )
+        self.fit, narrow = spec.fit, self.segment <= 32
+        # The most threads per SM at which these compile without spills.
+        resident = 768 if narrow else 512
         if spec.fit:
-            self.resident_blocks = (
-                1024 if self.segment <= 32 or spec.fit[0] else 896
-            ) // self.threads
+            resident = 1024 if narrow or spec.fit[0] != DTYPES["float32"] else 896
+        self.resident_blocks = resident // self.threads
 
     def facts(self) -> dict[str, Any]:
         return {**super().facts(), **facts(self.fit)}

@@ -12,7 +12,9 @@ def declared() -> list[Spec]:
     specs = []
     for path in sorted(Path(__file__).parents[1].glob("*/catalog.toml")):
         members = vars(import_module(f"kernels.{path.parent.name}")).values()
-        classes = {it.kind: it for it in members if isinstance(it, type) and "kind" in vars(it)}
+        classes = {
+            vars(it)["kind"]: it for it in members if isinstance(it, type) and "kind" in vars(it)
+        }
         for kind, table in tomllib.loads(path.read_text()).items():
             for bits in dict.fromkeys(FLOATS.values()):
                 for row in table if isinstance(table, list) else table[f"bits{bits}"]:

@@ -87,21 +87,20 @@ def test_every_fit_has_a_configuration_that_holds_it(dtype):
 
 
 @needs_dsl
-@pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
-@pytest.mark.parametrize(
-    ("n", "k"), [(1, 1), (24, 22), (192, 6), (640, 128), (3000, 1), (3000, 512)]
-)
 @pytest.mark.parametrize("kernels", ["emulator"], indirect=True)
-def test_a_fit_is_built_chosen_and_right(kernels, dtype, n, k, tmp_path, monkeypatch):
-    spec, arch = fit(f"{dtype}:{n}:{k}"), f"sm_{os.environ['FAKE_CAPABILITY']}"
-    specs = [spec, ShortSpec(spec.bits, 256, 8, 4)]
+def test_fits_are_built_chosen_and_right(kernels, tmp_path, monkeypatch):
+    sizes = [(1, 1), (24, 22), (192, 6), (640, 128), (3000, 1), (3000, 512)]
+    fits = {(d, n, k): fit(f"{d}:{n}:{k}") for d in inputs.DTYPES[:2] for n, k in sizes}
+    specs = [*fits.values(), ShortSpec(16, 256, 8, 4)]
+    arch = f"sm_{os.environ['FAKE_CAPABILITY']}"
     assert not any(cache.compile_missing((it, arch) for it in specs).values())
     cache.publish(specs, [arch], tmp_path)
     monkeypatch.setattr(manifest, "BUILT", tmp_path)
-    plan = _plans.select(_plans.Problem(dtype, n, k), Target(manifest.installed(), arch), 33)
-    assert plan.launches[0].kernel.name == spec.name
-    x = inputs.rows(33, n, dtype)
-    oracle.check_forward(x, k, jax_topk.topk(x, k, implementation="cuda"))
+    for (dtype, n, k), spec in fits.items():
+        plan = _plans.select(_plans.Problem(dtype, n, k), Target(manifest.installed(), arch), 33)
+        assert plan.launches[0].kernel.name == spec.name
+        x = inputs.rows(33, n, dtype)
+        oracle.check_forward(x, k, jax_topk.topk(x, k, implementation="cuda"))
 
 
 @needs_dsl
