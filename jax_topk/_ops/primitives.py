@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import ad
 
@@ -35,6 +35,13 @@ class Dense(NamedTuple):
     gaps: bool = False  # Whether an index may be -1, for a missing winner.
 
 
+def _as_rounded(weights: Array | None) -> Array | None:
+    """Where XLA took the softmax itself, it would otherwise skip the rounding to a narrow dtype."""
+    if weights is None or weights.dtype.itemsize >= 4:
+        return weights
+    return lax.optimization_barrier(weights)
+
+
 def _picked(_: Dense, indices: Any, **__: Any) -> list[Column]:
     return [Column("picked", indices.shape[-1])]
 
@@ -42,7 +49,7 @@ def _picked(_: Dense, indices: Any, **__: Any) -> list[Column]:
 def _pick(
     options: Dense, _: Any, dense: Array, indices: Array, weights: Array | None = None
 ) -> Arrays:
-    return [plain.through_softmax(plain.gather(dense, indices, options.gaps), weights)]
+    return [plain.through_softmax(plain.gather(dense, indices, options.gaps), _as_rounded(weights))]
 
 
 def _gradient(options: Dense, **_: Any) -> list[Column]:
@@ -53,7 +60,7 @@ def _before_softmax(
     options: Dense, cotangent: Array, indices: Array, weights: Array | None
 ) -> Array:
     return plain.through_softmax(
-        jnp.where(indices < 0, 0, cotangent) if options.gaps else cotangent, weights
+        jnp.where(indices < 0, 0, cotangent) if options.gaps else cotangent, _as_rounded(weights)
     )
 
 
