@@ -75,7 +75,8 @@ class Operation:
         A pruned call may yet be differentiated, so the JVP rule must ask for its results again.
         """
 
-        def prune(used: Sequence[bool], equation: Any) -> tuple[list[bool], Any]:
+        def prune(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+            equation = rest[-1]  # What comes before it differs between versions of jax.
             params = {**equation.params, "options": rule(equation.params["options"], used)}
             return [any(used)] * len(equation.invars), equation.replace(params=params) if any(
                 used

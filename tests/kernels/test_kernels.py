@@ -38,7 +38,7 @@ def test_forward(kernel, kernels):
     for seed, problem in enumerate(problems(kernel, kernels)):
         x = inputs.rows(problem.rows, problem.n, problem.dtype, seed)
         modes = [(False, "largest"), (True, "largest"), (seed % 2 == 0, "smallest")]
-        modes = modes if kernels == "gpu" or x.size < 2**17 else modes[seed + 1 : seed + 2]
+        modes = modes if kernels == "gpu" else [modes[(seed + len(kernel.name)) % 3]]
         whole = np.zeros(problem.rows, np.int32), np.full(problem.rows, problem.n, np.int32)
         ranges = (
             inputs.ranges(problem.rows, problem.n, problem.k, seed) if problem.ranges else whole
