@@ -185,7 +185,9 @@ def main() -> None:
     if options.only == "build":
         return
     built, report = manifest.load(DIRECTORY), []
-    target = Target(built, gpus.architectures(built, gpus.visible())[0])
+    target = Target(
+        built, gpus.architectures(built, gpus.visible())[0], gpus.most_cluster(gpus.visible())
+    )
     for problem, rows in options.problems:
         results = sweep(
             target, replace(problem, sorted=not options.unsorted), rows, options.backward

@@ -10,6 +10,7 @@ from jax_topk._runtime.program import Arguments, Launch, Plan
 
 _DEVIATIONS = 4  # Of margin each way: fewer list less, but send more rows the slow way.
 _LEAST_PART = 8192  # Elements per block of a cluster: fewer cost more in exchanges than they save.
+_LEAST_THREADS = 128
 _LEAST_SAMPLE_SHIFT = 4  # A larger sample costs more than the shorter list saves.
 
 
@@ -54,17 +55,18 @@ def _room(kernel: Kernel, target: Target) -> int:
 
 def with_settings(problem: Problem, target: Target, settings: Settings) -> Plan:
     n, k = problem.n, problem.k
-    most = min(settings.cluster if target.has_clusters else 1, max(n // _LEAST_PART, 1))
-    cluster = 1 << most.bit_length() - 1
+    most = min(settings.cluster, target.most_cluster, max(n // _LEAST_PART, 1))
+    cluster = 1 << most.bit_length() - 1 if target.has_clusters else 1
     # Where a list does not fit, a larger sample shortens it, and a narrower block leaves more room.
     tuned_shift = max(round(math.log2(n / settings.sample)), _LEAST_SAMPLE_SHIFT)
     shifts = range(tuned_shift, min(tuned_shift, _LEAST_SAMPLE_SHIFT + cluster // 8) - 1, -1)
+    widths = (settings.threads >> halvings for halvings in range(3))
     kernels = [
-        it for it in target.manifest.find("cut", problem.bits) if it["threads"] <= settings.threads
+        target.manifest.only("cut", problem.bits, threads=it)
+        for it in widths
+        if it >= _LEAST_THREADS
     ]
-    kernels = [it for it in kernels[::-1] if _room(it, target) > 0][:2] or [
-        target.manifest.only("cut", problem.bits, threads=settings.threads)
-    ]
+    kernels = [it for it in kernels if _room(it, target) > 0][:2]
     fitting = (
         (kernel, shift)
         for kernel in kernels

@@ -22,6 +22,7 @@ def _tuning(arch: str) -> dict[str, Any]:
 class Target:
     manifest: Manifest
     arch: str
+    most_cluster: int = 8  # If the architecture has clusters at all.
 
     @property
     def shared_bytes(self) -> int:

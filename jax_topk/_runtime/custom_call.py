@@ -65,14 +65,17 @@ def _variants(ctx: Any, planner: Callable[[Target, int], Plan], first: Any) -> d
     """An export may be loaded on any GPU, and its rows may be sharded later."""
     built, context = manifest.installed(), ctx.module_context
     if context.lowering_parameters.for_export:
-        archs, devices = list(built.architectures), _MOST_ROWS
+        archs, devices, cluster = list(built.architectures), _MOST_ROWS, gpus.most_cluster([])
     else:
-        archs = gpus.architectures(built, gpus.candidates(first.sharding.mesh))
+        candidates = gpus.candidates(first.sharding.mesh)
+        archs, cluster = gpus.architectures(built, candidates), gpus.most_cluster(candidates)
         devices = _partitioned_over(context.axis_context)
     rows = math.prod(first.shape[:-1])
     most = _MOST_ROWS if jax.export.is_symbolic_dim(rows) else rows
     least = max(most // devices, 1)
-    return {arch: by_row_count(planner, Target(built, arch), least, most) for arch in archs}
+    return {
+        arch: by_row_count(planner, Target(built, arch, cluster), least, most) for arch in archs
+    }
 
 
 def _partitioned_over(context: Any) -> int:

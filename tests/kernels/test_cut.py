@@ -9,6 +9,7 @@ import pytest
 import jax_topk
 from jax_topk._plans import cut
 from jax_topk._reference import oracle
+from jax_topk._runtime import gpus
 from tests.support import inputs
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -17,7 +18,7 @@ every_width = pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
 
 
 @pytest.fixture
-def settings(monkeypatch):
+def settings(kernels, monkeypatch):
     """Makes the planner use the given settings."""
 
     def force(*fields):
@@ -26,6 +27,8 @@ def settings(monkeypatch):
             cut, "plan", lambda problem, target, _: cut.with_settings(problem, target, chosen)
         )
         monkeypatch.setattr(cut, "_LEAST_PART", 1)
+        if kernels == "emulator":
+            monkeypatch.setattr(gpus, "most_cluster", lambda _: 16)
         jax.clear_caches()
 
     yield force

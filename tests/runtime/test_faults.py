@@ -115,6 +115,18 @@ def test_a_gpu_gets_its_own_architecture_alone(capability, arch):
     assert gpus.architectures(every, [card(capability)]) == [arch]
 
 
+@pytest.mark.parametrize(
+    ("cards", "most"),
+    [([("9.0", 132)], 16), ([("9.0", 132), ("9.0", 78)], 8), ([("12.0", 170)], 8), ([], 8)],
+)
+def test_only_a_gpu_that_surely_holds_them_gets_clusters_of_16(cards, most):
+    found = [
+        SimpleNamespace(compute_capability=capability, core_count=count)
+        for capability, count in cards
+    ]
+    assert gpus.most_cluster(found) == most
+
+
 def test_a_missing_bridge(tmp_path):
     skipped = shutil.ignore_patterns("bridge.so")
     shutil.copytree(Path(jax_topk.__file__).parent, tmp_path / "jax_topk", ignore=skipped)

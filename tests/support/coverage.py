@@ -35,7 +35,9 @@ class Case(NamedTuple):
 def target(arch="sm_90"):
     """Plans for an architecture need its limits, but not its cubins."""
     limits = {arch: ARCHITECTURES[arch]._asdict()}
-    return Target(manifest.Manifest(limits, manifest.installed().kernels), arch)
+    return Target(
+        manifest.Manifest(limits, manifest.installed().kernels), arch, 16 if arch == "sm_90" else 8
+    )
 
 
 def _spread(items, count):
