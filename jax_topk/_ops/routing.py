@@ -132,10 +132,8 @@ def _named_forward(options: Routing, **operands: Array | None) -> list[Array]:
 def _forward_jvp(
     options: Routing, primals: Mapping[str, Array], tangents: Mapping[str, Any]
 ) -> Any:
-    results, logits = (
-        _named_forward(options._replace(wants_chosen=True), **primals),
-        primals["logits"],
-    )
+    results = _named_forward(options._replace(wants_chosen=True), **primals)
+    logits = primals["logits"]
     _, experts, chosen = results
     if isinstance(tangents["logits"], ad.Zero):
         return results, list(map(zero_tangent, results))
