@@ -132,8 +132,10 @@ def _named_forward(options: Routing, **operands: Array | None) -> list[Array]:
 def _forward_jvp(
     options: Routing, primals: Mapping[str, Array], tangents: Mapping[str, Any]
 ) -> Any:
-    results = _named_forward(options._replace(wants_chosen=True), **primals)
-    logits = primals["logits"]
+    results, logits = (
+        _named_forward(options._replace(wants_chosen=True), **primals),
+        primals["logits"],
+    )
     _, experts, chosen = results
     if isinstance(tangents["logits"], ad.Zero):
         return results, list(map(zero_tangent, results))

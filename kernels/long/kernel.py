@@ -135,8 +135,10 @@ class LongRows(Kernel):
             self.descend(survivors, level, align.value, group_shift)
 
         row_indices = View(indices, WORD).row(block_index(), k)
-        row_values = View(values, item).row(block_index(), k)
-        found = minimum(survivors.count.value, k)
+        row_values, found = (
+            View(values, item).row(block_index(), k),
+            minimum(survivors.count.value, k),
+        )
         with when(found > 0):
             winners = shared.sort(survivors.list, survivors.other, survivors.count.value, k).of(
                 CANDIDATE
@@ -176,8 +178,10 @@ class LongRows(Kernel):
         solid = maximum(end_solid - first_solid, 0)
         floor, peak = Var(Int32(INT_MAX)), Var(Int32(INT_MIN))
         for first in loop(_QUAD * thread_index(), groups, _QUAD * self.threads):
-            quad = shared.maxima.at(first).of(CHUNK).get()
-            is_solid = below(first - first_solid, solid)
+            quad, is_solid = (
+                shared.maxima.at(first).of(CHUNK).get(),
+                below(first - first_solid, solid),
+            )
             peak.value = maximum(peak.value, *quad)
             floor.value = choose(is_solid, minimum(floor.value, *quad), floor.value)
         extremes = [reduce_warp(floor.value, "min"), reduce_warp(peak.value, "max")]

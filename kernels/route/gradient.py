@@ -110,8 +110,10 @@ class DenseGradient(Kernel):
         lane, across = lane_index(), partial(reduce_lanes, lanes=WARP)
         with when(token < rows):
             expert = View(indices, WORD).row(token, k).get(lane, lane < k)
-            incoming = View(cotangent, FLOAT).row(token, k).get(lane, lane < k, 0)
-            real = below(expert, n)
+            incoming, real = (
+                View(cotangent, FLOAT).row(token, k).get(lane, lane < k, 0),
+                below(expert, n),
+            )
             for name in floats.if_softmax(dtype, self.fmt):
 
                 def columns(name: str = name) -> Iterator[tuple[Int32, Float32]]:

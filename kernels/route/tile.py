@@ -104,8 +104,10 @@ class TileRouter(ShortRows):
         ]
 
         def load(size: int) -> list[Int32]:
-            quads = View(source.address, words(size)).row(place.first_row, n >> 2)
-            loaded = Vars([Int32(0)] * (size * len(targets)))
+            quads, loaded = (
+                View(source.address, words(size)).row(place.first_row, n >> 2),
+                Vars([Int32(0)] * (size * len(targets))),
+            )
             with when(whole):
                 loaded.values = [word for first in targets for word in quads.at(lane)[first]]
             with when(~whole):

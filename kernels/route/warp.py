@@ -132,9 +132,11 @@ class WarpRouter(Kernel):
         self, source: Logits, row_start: Int64, bias: View, mine: Share
     ) -> tuple[list[Float32], list[Float32]]:
         """This lane's logits and biases, with -inf for both in unused slots."""
-        start = row_start + Int64(mine.first)
-        has_bias = bias.address != 0
-        bias = bias.at(mine.first)
+        start, has_bias, bias = (
+            row_start + Int64(mine.first),
+            bias.address != 0,
+            bias.at(mine.first),
+        )
         used = [mine.count > i for i in range(self.share)]
         no_bias = [choose(ok, Int32(0), NEGATIVE_INFINITY) for ok in used]
         values, biases = Vars([Float32(0)] * self.share), Vars(no_bias)
@@ -183,8 +185,10 @@ class WarpRouter(Kernel):
             best = reduce_warp(head.value, "max")
             holders = Int32(cute.arch.vote_ballot_sync(head.value == best))
             pops = (holders & (my_bit + my_bit - 1)) == my_bit
-            head.value = choose(pops, following.value, head.value)
-            place.value = add_where(pops, place.value, WORD.size)
+            head.value, place.value = (
+                choose(pops, following.value, head.value),
+                add_where(pops, place.value, WORD.size),
+            )
             following.value = View(place.value, WORD).get()
             noted.values = [
                 choose(lane == rank, new, old)
