@@ -22,22 +22,22 @@ def indices(x: Array, k: int, smallest: bool = False) -> Array:
     return order[..., :k].astype(np.int32)
 
 
-def _wide(x: Array) -> Array:
+def wide(x: Array) -> Array:
     with np.errstate(invalid="ignore"):  # Signalling NaNs.
         return np.asarray(x).astype(np.float64)
 
 
 def softmax(values: Array) -> Array:
     with np.errstate(invalid="ignore"):
-        powers = np.exp(_wide(values) - _wide(values).max(axis=-1, keepdims=True))
+        powers = np.exp(wide(values) - wide(values).max(axis=-1, keepdims=True))
         return powers / powers.sum(axis=-1, keepdims=True)
 
 
 def gradient(cotangent: Array, winners: Array, n: int, weights: Array | None = None) -> Array:
     """The dense gradient in float64, through the softmax that gave `weights` if there was one."""
-    sparse = _wide(cotangent)
+    sparse = wide(cotangent)
     if weights is not None:
-        sparse = _wide(weights) * (sparse - (sparse * _wide(weights)).sum(axis=-1, keepdims=True))
+        sparse = wide(weights) * (sparse - (sparse * wide(weights)).sum(axis=-1, keepdims=True))
     dense = np.zeros((*sparse.shape[:-1], n))
     np.put_along_axis(dense, winners, sparse, axis=-1)
     return dense
@@ -51,8 +51,8 @@ def check_close(actual: Array, exact: Array, scale: Array | float = 0.0) -> None
     info = jnp.finfo(actual.dtype)
     float32_error = 2e-5 * np.abs(exact) + 1e-6 * scale + 2e-38
     allowed = float(info.eps) / 2 * np.abs(exact) + float(info.smallest_subnormal) + float32_error
-    np.testing.assert_array_equal(np.isnan(_wide(actual)), np.isnan(exact), "NaNs differ")
-    np.testing.assert_array_less(np.nan_to_num(np.abs(_wide(actual) - exact) / allowed), 1)
+    np.testing.assert_array_equal(np.isnan(wide(actual)), np.isnan(exact), "NaNs differ")
+    np.testing.assert_array_less(np.nan_to_num(np.abs(wide(actual) - exact) / allowed), 1)
 
 
 def check_forward(
@@ -67,7 +67,7 @@ def check_forward(
     if with_softmax:
         check_close(values, softmax(chosen))
     else:
-        both_nan = np.isnan(_wide(values)) & np.isnan(_wide(chosen))  # The payload may be lost.
+        both_nan = np.isnan(wide(values)) & np.isnan(wide(chosen))  # The payload may be lost.
         actual = np.where(both_nan, bits(chosen), bits(values))
         np.testing.assert_array_equal(actual, bits(chosen), "values differ")
 
@@ -93,7 +93,7 @@ def check_ranges(
             )
         missing = 0 if with_softmax else np.inf if smallest else -np.inf
         np.testing.assert_array_equal(winners[real:], -1, "a missing winner has an index")
-        np.testing.assert_array_equal(_wide(values[real:]), missing, "a missing winner has a value")
+        np.testing.assert_array_equal(wide(values[real:]), missing, "a missing winner has a value")
 
 
 def in_order(x: Array, result: tuple[Any, Any], smallest: bool = False) -> tuple[Array, Array]:
@@ -114,12 +114,12 @@ def check_backward(dense: Any, cotangent: Any, winners: Any, weights: Any = None
     dense, winners = np.asarray(dense), np.asarray(winners)
     if (winners < 0).any():  # Missing winners get a column of their own, and no cotangent.
         dense = np.concatenate([dense, np.zeros_like(dense[..., :1])], axis=-1)
-        cotangent = np.where(winners < 0, 0, _wide(cotangent))
+        cotangent = np.where(winners < 0, 0, wide(cotangent))
     exact = gradient(cotangent, winners, dense.shape[-1], weights)
     np.put_along_axis(
         exact, winners, np.where(winners < 0, 0, np.take_along_axis(exact, winners, -1)), -1
     )
-    scale = 0.0 if weights is None else np.abs(_wide(cotangent)).max() * np.abs(_wide(weights))
+    scale = 0.0 if weights is None else np.abs(wide(cotangent)).max() * np.abs(wide(weights))
     picked = (np.take_along_axis(array, winners, axis=-1) for array in (dense, exact))
     check_close(next(picked), next(picked), scale)
     losers = bits(dense).copy()

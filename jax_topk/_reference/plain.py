@@ -101,9 +101,9 @@ def _last(dtype: Any, smallest: bool) -> Array:
 
 def finish(values: Array, indices: Array | None, softmax: bool, smallest: bool) -> Array:
     """Takes any softmax, in float32 or wider. Given `indices`, it fills in the missing winners."""
-    if not softmax and indices is None:
-        return values
-    if not softmax and indices is not None:
+    if not softmax:
+        if indices is None:
+            return values
         return jnp.where(indices < 0, _last(values.dtype, smallest), values)
     logits = _widen(values)
     if indices is None:

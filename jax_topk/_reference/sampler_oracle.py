@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jax_topk._reference.oracle import wide
 from jax_topk._reference.sampler import Settings
 
 MASS_TOLERANCE = 1e-5
@@ -11,9 +12,8 @@ _DEPTH_TOLERANCE = 1e-5  # Of the logarithm that min-p compares.
 
 
 def _as_float64(x: Any) -> Any:
-    with np.errstate(invalid="ignore"):
-        wide = np.asarray(x).astype(np.float64)
-    return np.where(np.isnan(wide), -np.inf, wide)
+    logits = wide(x)
+    return np.where(np.isnan(logits), -np.inf, logits)
 
 
 def _log_weights(row: Any, temperature: float) -> Any:
