@@ -58,7 +58,7 @@ def launch(
     outputs = _call_p.bind(
         *inputs, columns=tuple(columns), program=program.encode(buffers, variants)
     )
-    return [lax.squeeze(lax.optimization_barrier(it), units) for it in outputs[: len(results)]]
+    return [lax.squeeze(it, units) for it in lax.optimization_barrier(outputs)[: len(results)]]
 
 
 def _variants(ctx: Any, planner: Callable[[Target, int], Plan], first: Any) -> dict[str, Plans]:
