@@ -68,7 +68,7 @@ def random_shapes(count: int = 40, seed: int = 0, longest: int = 2**20) -> list[
 OFF_GRID = {
     "sorted k=2048": _filled((4096, 2048), (8192, 2048), (16384, 2048), (65536, 2048)),
     "tiny": _filled((1, 1), (2, 1), (3, 3), (5, 2), (7, 4)),
-    "random short": sorted(random_shapes(seed=2027, longest=4096), reverse=True),
+    "random short": sorted(random_shapes(seed=2028, longest=4096), reverse=True),
 }
 
 

@@ -55,9 +55,9 @@ planned = Operation(
 
 
 def short_candidates(problem: Problem, breadth: int) -> list[ShortSpec]:
-    """The most promising configurations, the best for each lane count, and variations."""
+    """The most promising configurations, the best for each kind and lane count, and variations."""
     ranked = configurations.ranked(problem.bits, problem.n, problem.k)
-    by_lanes = {spec.lanes: spec for spec in reversed(ranked)}
+    by_lanes = {(spec.kind, spec.lanes): spec for spec in reversed(ranked)}
     by_lanes_ranked = sorted(by_lanes.values(), key=configurations.estimate)
     specs = [*ranked[:breadth], *by_lanes_ranked[: breadth + 1]]
     for spec in by_lanes_ranked[: breadth - 1]:
@@ -87,8 +87,9 @@ def build(specs: Sequence[Spec], arch: str) -> None:
 
 
 def forward_plans(target: Target, problem: Problem, rows: int) -> Plans:
-    fields = ("n", "k", "lanes", "groups", "offload", "turns", "warps")
-    for kernel in target.manifest.find("short", problem.bits):
+    fields = ("kind", "n", "k", "lanes", "groups", "offload", "turns", "warps")
+    found = (target.manifest.find(kind, problem.bits) for kind in ("short", "sieve"))
+    for kernel in itertools.chain(*found):
         widest = max(2 * problem.k - 1, kernel["lanes"])
         if problem.n <= kernel["n"] < 2 * problem.n + 8 and problem.k <= kernel["k"] <= widest:
             yield {field: kernel[field] for field in fields}, short.with_kernel(problem, kernel)

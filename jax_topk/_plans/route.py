@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from jax_topk._plans import backward, problem, short
+from jax_topk._plans import backward, problem
 from jax_topk._plans.problem import ceil_div
 from jax_topk._plans.target import Target
 from jax_topk._reference.router import Router
@@ -40,7 +40,12 @@ def forward(call: Problem, target: Target, rows: int) -> Plan:
     if prefer == "warps" or (prefer == "fits" and warps.kernel["constants"]):
         return Plan([warps])
     kernels = [it for it in target.manifest.find("route_tile", 32) if _tile_serves(it, call)]
-    return Plan([_best((with_tiles(call, it) for it in kernels), short.cost) or warps])
+    return Plan([_best((with_tiles(call, it) for it in kernels), _tile_cost) or warps])
+
+
+def _tile_cost(kernel: Kernel) -> int:
+    """About n log² k, as for a sorting network."""
+    return kernel["n"] * (2 + kernel["k"].bit_length() ** 2)
 
 
 def _best(launches: Iterable[Launch], cost: Callable[[Kernel], int]) -> Launch | None:

@@ -67,13 +67,14 @@ def reduce_threads(value: Float32, combine: Combine, shift: Int32, partials: Vie
     return total.value
 
 
-def running_sum(value: Any) -> Any:
-    """The sum of an integer over this lane and the lanes before it."""
-    for distance in (1 << step for step in range(LOG_WARP)):
-        if isinstance(value, Int32):
+def running_sum(value: Any, lanes: int = WARP) -> Any:
+    """The sum of an integer over this lane and those before it, in each run of `lanes`."""
+    for distance in (1 << step for step in range(lanes.bit_length() - 1)):
+        if isinstance(value, Int32) and lanes == WARP:
             value = ptx.add_from_lane_below(value, distance)
         else:
-            value = value + choose(lane_index() >= distance, shuffle_up(value, distance), 0)
+            has_one = (lane_index() & (lanes - 1)) >= distance
+            value = value + choose(has_one, shuffle_up(value, distance), 0)
     return value
 
 

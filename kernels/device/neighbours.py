@@ -19,7 +19,7 @@ def swap_until_sorted(keys: Vars, places: Vars, lanes: int, most_passes: int) ->
         columns = keys.values, places.values
         for parity in (0, 1):
             _swap_in_lane(columns, parity)
-            if lanes > 1 and (parity == 1 or len(columns[0]) == 1):
+            if lanes > 1 and (parity == 1 or len(columns[0]) % 2):
                 _swap_across_lanes(columns, parity, lanes)
         keys.values, places.values = columns
         passes.value, unsorted.value = passes.value + 1, has_ascent()

@@ -29,9 +29,11 @@ def sorter(size: int) -> Network:
 
 
 def bitonic_merger(size: int) -> Network:
-    """Sorts a bitonic sequence whose size is a power of two."""
-    strides = [size >> step for step in range(1, size.bit_length())]
-    return [(i, i + stride) for stride in strides for i in range(size) if not i & stride]
+    """Sorts a bitonic sequence: halves it while its parts are even, and then sorts each."""
+    odd = size // (size & -size)
+    strides = [size >> step for step in range(1, (size // odd).bit_length())]
+    halving = [(i, i + stride) for stride in strides for i in range(size) if not i // stride % 2]
+    return halving + [(at + i, at + j) for at in range(0, size, odd) for i, j in sorter(odd)]
 
 
 def apply(
@@ -77,7 +79,7 @@ class _Lists(Generic[Key]):
 
 
 class LaneTopK(Generic[Key]):
-    """Selects the k largest keys of each run of `lanes` adjacent lanes; both are powers of two.
+    """Selects the k largest keys of each run of `lanes` lanes, a power of two that divides k.
 
     Of two descending lists a and b, max(a[i], b[k-1-i]) is the best k and is bitonic. Each lane
     first reduces its own keys that way. Two phases follow, here for k = 8 and 4 keys per lane:
@@ -105,7 +107,9 @@ class LaneTopK(Generic[Key]):
         return self._merge(keys, [self.lanes >> step for step in range(1, self.lanes.bit_length())])
 
     def _reduce_in_lane(self, keys: Sequence[Key]) -> _Lists[Key]:
-        size = min(self.k, 1 << (len(keys) - 1).bit_length())
+        size = self.k // self.lanes
+        while size < min(self.k, len(keys)):
+            size *= 2
         runs = [keys[i : i + size] for i in range(0, len(keys), size)]
         padding = [self.ops.lowest()] * (size - len(runs[0]))
         lists = _Lists(self._sort(runs[0]) + padding, list, [])

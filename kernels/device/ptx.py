@@ -147,6 +147,16 @@ def highest_bit(value: Int32) -> Int32:
     return _instruction("bfind.u32", Int32, value)
 
 
+def sign_mask(value: Int32) -> Int32:
+    """-1 if the value is negative, or else 0. The compiler would select on a comparison."""
+    return _instruction("shr.s32", Int32, value, 31)
+
+
+def bits_below(value: Int32, bit: Int32) -> Int32:
+    """Clears `bit` and all above it. A bit past the word clears none."""
+    return _instruction("szext.clamp.u32", Int32, value, bit)
+
+
 def add_where(condition: Boolean, value: Int32, amount: int) -> Int32:
     """One predicated add, where the compiler would select and then add."""
     return _asm(f"@$1 add.s32 $0, $0, {amount};", [Int32], [condition], initial=[value])[0]

@@ -30,7 +30,7 @@ class Swizzled:
     @property
     def _ways(self) -> int:
         """How many lanes would share a bank without the XOR."""
-        return math.gcd(max(self.segment_bytes // CHUNK_BYTES, 1), LINE_BYTES // CHUNK_BYTES)
+        return max(math.gcd(self.segment_bytes, LINE_BYTES) // CHUNK_BYTES, 1)
 
     @property
     def _step_bytes(self) -> int:
@@ -45,12 +45,12 @@ class Swizzled:
         """Where one item of up to a chunk lies."""
         return self.memory.of(BYTE).at(self._moved(index * item.size)).of(item)
 
-    def run(self, index: Int32, item: Item, count: int) -> list[View]:
+    def run(self, index: Int32, item: Item, count: int, step: int = 0) -> list[View]:
         """Each chunk of `count` items: a segment, or an aligned power-of-two part of one."""
-        first, moving = self._moved(index * item.size), self._ways * CHUNK_BYTES - 1
+        first, moving = self._moved(index * item.size), (self._ways - 1) * CHUNK_BYTES
         return [
             self.memory.of(BYTE).at(first ^ (byte & moving)).at(byte & ~moving)
-            for byte in range(0, count * item.size, CHUNK_BYTES)
+            for byte in range(0, count * item.size, step * item.size or CHUNK_BYTES)
         ]
 
     def across_lanes(self, chunks: int) -> Iterator[tuple[int, View]]:

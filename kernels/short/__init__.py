@@ -1,9 +1,11 @@
-"""Top-k of short rows, by sorting networks in registers. kernel.py is the place to start."""
+"""Top-k of short rows, in registers: a tournament in kernel.py, and a sieve in sieve.py."""
 
 from dataclasses import dataclass
 
 from kernels.encoding import Format
 from kernels.spec import Spec
+
+MOST_SPREAD = 64  # Longer rows are cheaper to leave skewed, and shorter ones lack the room.
 
 
 @dataclass(frozen=True)
@@ -20,12 +22,17 @@ class ShortSpec(Spec):
     warps: int = 4
     registers: int = 0  # If set, a cap, where the assembler's own choice would cost resident warps.
 
+    @property
+    def skews(self) -> bool:
+        """Whether unaligned rows stay skewed in their tile. tile.py has a picture."""
+        return self.n > MOST_SPREAD and self.turns == 1
+
     def flaw(self) -> str | None:
         fmt, spans = Format(self.bits), (self.n // self.lanes, *self.groups)
-        if any(size.bit_count() != 1 for size in (self.k, self.lanes, *self.groups)):
-            return "k, lanes and group sizes must be powers of two"
-        if self.lanes > min(self.k, 32) or self.k > self.n or self.n > 2**15:
-            return "it needs lanes <= 32 and lanes <= k <= n <= 32768"
+        if any(size.bit_count() != 1 for size in (self.lanes, *self.groups)):
+            return "lanes and group sizes must be powers of two"
+        if self.lanes > 32 or self.k % self.lanes or self.k > self.n or self.n > 2**15:
+            return "it needs up to 32 lanes that divide k, and k <= n <= 32768"
         if self.n % (self.lanes * fmt.per_chunk):
             return "each lane's share of a row must be a multiple of 16 bytes"
         if any(span % group or group < 2 for span, group in zip(spans, self.groups, strict=False)):
@@ -40,3 +47,21 @@ class RangedSpec(ShortSpec):
     """The same, for calls with `starts` or `lengths`."""
 
     kind, source = "ranged", "kernels.short.ranged:RangedRows"
+
+    @property
+    def skews(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class SieveSpec(ShortSpec):
+    """The same, by a radix selection, which is faster where k is a large share of the row."""
+
+    kind, source = "sieve", "kernels.short.sieve:SievedRows"
+    offload: int = 60
+    warps: int = 2
+
+    def flaw(self) -> str | None:
+        if self.groups or self.turns > 1:
+            return "a sieve has no groups, and one turn"
+        return super().flaw()

@@ -39,7 +39,7 @@ from kernels.device.layout import Arena
 from kernels.device.networks import LaneTopK
 from kernels.device.scalar import blend, block_index, divide, maximum, minimum
 from kernels.device.swizzle import Swizzled
-from kernels.device.views import BYTE, WORD, Item, View, element
+from kernels.device.views import BYTE, LINE_BYTES, WORD, Item, View, element
 from kernels.device.warp_ops import WarpOps
 from kernels.encoding import INT_MAX, INT_MIN, Format, ordered, position_of
 from kernels.short import ShortSpec
@@ -65,24 +65,31 @@ class Place(NamedTuple):
 
 
 class ShortRows(Kernel):
+    pads = True  # See `Tile`.
+
     def __init__(self, spec: ShortSpec, fmt: Format) -> None:
         self.spec, self.fmt, self.threads = spec, fmt, WARP * spec.warps
         self.resident_blocks = spec.registers and _REGISTERS // (spec.registers * self.threads)
         self.segment = spec.n // spec.lanes  # Elements per lane.
         self.slots = spec.k // spec.lanes  # Winners per lane.
         self.turn_rows = WARP // spec.lanes  # Rows that a warp selects at once.
+        self.turn_bytes = WARP * self.segment * fmt.size
         self.tile_rows = self.turn_rows * spec.turns
         self.position_mask = 0xFFFF if fmt.size == 2 else (1 << (spec.n - 1).bit_length()) - 1
 
     def facts(self) -> dict[str, Any]:
-        return {**super().facts(), "rows_per_block": self.spec.warps * self.tile_rows}
+        rows_per_block = self.spec.warps * self.tile_rows
+        return {**super().facts(), "rows_per_block": rows_per_block, "skews": self.spec.skews}
 
     def layout(self, arena: Arena) -> Callable[[Int32], WarpSpace]:
         """Each warp has its own space."""
-        turn_bytes = WARP * self.segment * self.fmt.size
-        head = max(staging_bytes(self.slots) - turn_bytes, 0)
-        spaces = arena.take(Item(head + self.spec.turns * turn_bytes), self.spec.warps)
+        head = -(-self.head_bytes() // LINE_BYTES) * LINE_BYTES
+        spaces = arena.take(Item(head + self.spec.turns * self.turn_bytes), self.spec.warps)
         return lambda warp: WarpSpace(spaces.at(warp), spaces.at(warp).of(BYTE).at(head))
+
+    def head_bytes(self) -> int:
+        """What a warp needs before its rows."""
+        return max(staging_bytes(self.slots) - self.turn_bytes, 0)
 
     @cute.kernel(preprocess=False)
     def kernel(
@@ -101,7 +108,7 @@ class ShortRows(Kernel):
             source = View(x, element(self.fmt)).row(place.first_row, n)
             skew = tile.fill(source, place.rows, n, flip, place.first_row + self.tile_rows >= rows)
             for row in self.turns(place):
-                winners, found = self.select(tile, row, skew)
+                winners, found = self.winners(tile, place, row, skew, n, k)
                 elements = self.with_softmax([winner ^ flip for winner in winners], k, softmax)
                 self.store(place, row, k, (values, indices), elements, found)
 
@@ -111,7 +118,8 @@ class ShortRows(Kernel):
         warp = warp_index() if spec.warps > 1 else Int32(0)
         first_row = (Int64(block_index()) * spec.warps + Int64(warp)) * self.tile_rows
         space = self.layout(Arena.of_block())(warp)
-        tile = Tile(fmt, Swizzled(space.rows, self.segment * fmt.size), self.tile_rows, spec.n)
+        layout = Swizzled(space.rows, self.segment * fmt.size)
+        tile = Tile(fmt, layout, self.tile_rows, spec.n, spec.skews, self.pads)
         with when(first_row < rows):
             count = Int32(minimum(rows - first_row, self.tile_rows))
             yield tile, Place(first_row, count, space.staging)
@@ -138,10 +146,16 @@ class ShortRows(Kernel):
             outputs, self.spec.k, minimum(place.rows - row, self.turn_rows), k, place.staging
         )
 
+    def winners(
+        self, tile: Tile, place: Place, first_row: Int32, skew: Skew, n: Int32, k: Int32
+    ) -> tuple[list[Int32], list[Int32]]:
+        """This lane's share of its row's winners, best first: their bits and their indices."""
+        return self.select(tile, first_row, skew)
+
     def select(
         self, tile: Tile, first_row: Int32, skew: Skew = 0, drops_nothing: Boolean | None = None
     ) -> tuple[list[Int32], list[Int32]]:
-        """This lane's share of its row's winners, best first: their bits and their indices.
+        """`winners`, by a tournament.
 
         With `drops_nothing`, all float32 elements are known to end in zeros where indices go.
         """

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from cutlass import Float32, Int32
 
-from kernels.device.collective import lane_index, running_sum, shuffle_from, shuffle_up
+from kernels.device.collective import lane_index, running_sum, shuffle_up
 from kernels.device.flow import Vars, when
 from kernels.device.neighbours import any_pair, swap_until_sorted
 from kernels.device.networks import LaneTopK
@@ -47,9 +47,9 @@ def _sorted_by_run(
 ) -> list[Int32]:
     previous = [shuffle_up(elements[-1], 1), *elements[:-1]]
     opens_run = [((a ^ b) & ~mask) != 0 for a, b in zip(previous, elements, strict=True)]
+    opens_run[0] &= (lane_index() & (top.lanes - 1)) != 0  # A row's first run is number 0.
     opened = count(opens_run)
-    run = running_sum(opened) - opened
-    run = run - shuffle_from(count(opens_run[:1], run), lane_index() & -top.lanes)
+    run = running_sum(opened, top.lanes) - opened
     packed = []
     for element, index, opens in zip(elements, indices, opens_run, strict=True):
         run = count([opens], run)

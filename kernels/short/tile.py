@@ -16,7 +16,6 @@ from kernels.encoding import LOWEST_BITS, Format
 
 Skew: TypeAlias = Int32 | int  # Slots before a row's start. A plain 0 if there never are any.
 
-_MOST_SPREAD = 64  # Longer rows are cheaper to leave skewed, and shorter ones lack the room.
 _LOADS_IN_FLIGHT = 16  # For rows that load by element: more hide latency and cost registers.
 
 
@@ -40,6 +39,8 @@ class Tile:
     layout: Swizzled
     rows: int
     capacity: int
+    skews: bool  # Or else it spreads.
+    pads: bool  # If not, unused slots may hold anything, for a reader that masks them itself.
 
     @property
     def _chunks(self) -> int:
@@ -53,10 +54,6 @@ class Tile:
     @property
     def _lanes(self) -> int:
         return self.capacity // self._segment
-
-    @property
-    def _may_skew(self) -> bool:
-        return self.capacity > _MOST_SPREAD and self.rows * self._lanes == WARP
 
     def read(self, slot: Int32, count: int) -> list[Int32]:
         """The words that hold `count` elements from `slot` on."""
@@ -77,7 +74,7 @@ class Tile:
         with when(~whole):
             skew.value = self._fill_padded(source, rows, n, flip ^ LOWEST_BITS, is_last)
         self.finish(flip)
-        return skew.value if self._may_skew else 0
+        return skew.value if self.skews else 0
 
     def finish(self, flip: Int32) -> None:
         """Call once every slot is written."""
@@ -94,17 +91,18 @@ class Tile:
         per_chunk, skew = self.fmt.per_chunk, Var(Int32(0))
         most_skew = per_chunk - minimum(n & -n, per_chunk)
         by_chunk = (most_skew == 0) & (rows == self.rows)
-        if self._may_skew:  # But not in the last tile, whose last chunk may end outside the array.
+        if self.skews:  # But not in the last tile, whose last chunk may end outside the array.
             by_chunk |= (n >= per_chunk) & (n + most_skew <= self.capacity) & ~is_last
         with when(by_chunk):
             self._fill_by_chunk(source, n, padding)
-            if self._may_skew:
+            if self.skews:
                 with when(most_skew != 0):
                     start = source.misalignment() + divide(lane_index(), self._lanes)[0] * n
                     skew.value = start & (per_chunk - 1)
-                    self._pad_ends(skew.value, n, padding)
+                    if self.pads:
+                        self._pad_ends(skew.value, n, padding)
         with when(~by_chunk):
-            fill = self._fill_by_element if self._may_skew else self._fill_and_spread
+            fill = self._fill_by_element if self.skews else self._fill_and_spread
             fill(source, rows, n, padding)
         return skew.value
 
@@ -118,7 +116,7 @@ class Tile:
             real = column * per_chunk - n < skew
             place.start_copy(aligned.at(first_chunk + column), real)
             unused.append((place, ~real))
-        for place, where in unused:
+        for place, where in unused if self.pads else ():
             place.set(0, [padding] * 4, where)
         wait_for_copies()
 

@@ -1,12 +1,13 @@
 """Writes the winners of a warp's short rows, which its lanes hold a few each."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cutlass import Int32
+from cutlass import Boolean, Int32
 
 from kernels.device.collective import WARP, lane_index, sync_warp
-from kernels.device.flow import when
+from kernels.device.flow import choose, when
 from kernels.device.scalar import divide
 from kernels.device.swizzle import Swizzled
 from kernels.device.views import CHUNK, WORD, View, packed, raw
@@ -43,18 +44,12 @@ def store_winners(
         (output, Swizzled(staging.of(WORD).at(i * WARP * slots), output.lane_bytes))
         for i, output in enumerate(outputs)
     ]
-    with when(k == capacity):
-        _stage([pair for pair in staged if pair[0].lane_bytes > CHUNK_BYTES])
-        real_lanes = rows * (capacity // slots)
-        for output, layout in staged:
-            if output.lane_bytes <= CHUNK_BYTES:
-                by_lane = output.rows.of(packed(output.rows.item, slots))
-                by_lane.set(lane, output.mine, lane < real_lanes)
-                continue
-            lane_chunks, mine = output.lane_bytes // CHUNK_BYTES, output.rows.of(CHUNK).at(lane)
-            for first, place in layout.across_lanes(WARP * lane_chunks):
-                mine.set(first, place.get(), first + lane < real_lanes * lane_chunks)
-    with when(k != capacity):
+    whole = Boolean(False)
+    if slots.bit_count() == 1:  # Or else a lane's winners do not divide into chunks.
+        whole = k == capacity
+        with when(whole):
+            _store_whole(staged, rows * (capacity // slots))
+    with when(~whole):
         if slots == 1:
             row, rank = divide(lane, capacity)
             for output in outputs:
@@ -63,6 +58,19 @@ def store_winners(
             _store_packed(staged, capacity, rows, k)
         else:
             _store_one_by_one(staged, capacity, rows, k)
+
+
+def _store_whole(staged: Staged, real_lanes: Int32) -> None:
+    lane = lane_index()
+    _stage([pair for pair in staged if pair[0].lane_bytes > CHUNK_BYTES])
+    for output, layout in staged:
+        if output.lane_bytes <= CHUNK_BYTES:
+            by_lane = output.rows.of(packed(output.rows.item, len(output.mine)))
+            by_lane.set(lane, output.mine, lane < real_lanes)
+            continue
+        lane_chunks, mine = output.lane_bytes // CHUNK_BYTES, output.rows.of(CHUNK).at(lane)
+        for first, place in layout.across_lanes(WARP * lane_chunks):
+            mine.set(first, place.get(), first + lane < real_lanes * lane_chunks)
 
 
 def _store_packed(staged: Staged, capacity: int, rows: Int32, k: Int32) -> None:
@@ -80,7 +88,8 @@ def _store_packed(staged: Staged, capacity: int, rows: Int32, k: Int32) -> None:
         whole, _ = divide(total * item.size, CHUNK_BYTES)
         source, target = layout.memory.of(CHUNK).at(lane), output.rows.of(CHUNK).at(lane).held()
         for step in range(0, WARP * output.lane_bytes // CHUNK_BYTES, WARP):
-            target.set(step, source.get(step, step < whole - lane), step < whole - lane)
+            with when(step < whole - lane):
+                target[step] = source[step]
         rest = whole * (CHUNK_BYTES // item.size) + lane
         with when(rest < total):
             output.rows.of(item)[rest] = layout.memory.of(item)[rest]
@@ -88,11 +97,17 @@ def _store_packed(staged: Staged, capacity: int, rows: Int32, k: Int32) -> None:
 
 def _store_one_by_one(staged: Staged, capacity: int, rows: Int32, k: Int32) -> None:
     _stage(staged)
-    for slot in (lane_index() + WARP * i for i in range(len(staged[0][0].mine))):
-        row, rank = divide(slot, capacity)
+    width = math.gcd(capacity, WARP)  # This many adjacent lanes store one row's ranks.
+    my_row, my_rank = divide(lane_index(), width)
+    for first_row in range(0, WARP * len(staged[0][0].mine) // capacity, WARP // width):
+        row = first_row + my_row
+        left = choose(row < rows, k - my_rank, 0)
         for output, layout in staged:
-            item, real = raw(output.rows.item.size), (row < rows) & (rank < k)
-            output.rows.of(item).set(row * k + rank, layout.at(slot, item).get(), real)
+            item = raw(output.rows.item.size)
+            target = output.rows.of(item).at(row * k + my_rank).held()
+            for first in range(0, capacity, width):
+                slot = row * capacity + my_rank + first
+                target.set(first, layout.at(slot, item).get(), first < left)
 
 
 def _stage(staged: Staged) -> None:
@@ -101,7 +116,7 @@ def _stage(staged: Staged) -> None:
     sync_warp()
     for output, layout in staged:
         item, slots = output.rows.item, len(output.mine)
-        step = min(CHUNK_BYTES // item.size, slots)
-        for i, place in enumerate(layout.run(lane_index() * slots, item, slots)):
+        step = math.gcd(CHUNK_BYTES // item.size, slots)
+        for i, place in enumerate(layout.run(lane_index() * slots, item, slots, step)):
             place.of(packed(item, step))[0] = output.mine[i * step : (i + 1) * step]
     sync_warp()

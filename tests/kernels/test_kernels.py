@@ -33,7 +33,7 @@ def by_kernel(*families):
     return pytest.mark.parametrize("kernel", coverage.kernels(*families), ids=lambda it: it.name)
 
 
-@by_kernel("short", "ranged", "long", "maxima", "cut", "sort")
+@by_kernel("short", "sieve", "ranged", "long", "maxima", "cut", "sort")
 def test_forward(kernel, kernels):
     for seed, problem in enumerate(problems(kernel, kernels)):
         x = inputs.rows(problem.rows, problem.n, problem.dtype, seed)
@@ -111,7 +111,23 @@ def test_the_padding_before_a_skewed_row_loses_every_tie(dtype, n, k, mode):
     oracle.check_forward(x, k, topk(x, k, mode=mode), smallest=mode == "smallest")
 
 
-@pytest.mark.parametrize(("n", "k"), [(128, 32), (512, 512), (2048, 1024), (4096, 4096)])
+@pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
+@pytest.mark.parametrize(("n", "k"), [(61, 12), (249, 50), (1000, 128), (4001, 300)])
+def test_a_sieve_with_one_survivor_too_many_or_just_enough(dtype, n, k):
+    """Ties at the k-th value nearly fill the sort's slots, fill them, and overflow them."""
+    (launch,) = coverage.Case(dtype, 301, n, k).plans()[0].launches
+    assert launch.kernel["kind"] == "sieve"
+    rng, row = np.random.default_rng(0), np.arange(301)[:, None]
+    rank = rng.permuted(np.tile(np.arange(n), (301, 1)), axis=1)
+    ahead, survivors = rng.integers(0, k, (301, 1)), launch.kernel["k"] + row % 3 - 1
+    x = (rank < ahead).astype(int) + (rank < survivors) - row % 4
+    x = x.astype(jax.numpy.dtype(dtype))
+    oracle.check_forward(x, k, topk(x, k))
+
+
+@pytest.mark.parametrize(
+    ("n", "k"), [(128, 32), (512, 512), (1500, 300), (2048, 1024), (4096, 4096)]
+)
 def test_rows_that_are_periodic_or_narrow(n, k):
     z, column = inputs.normal(n), np.arange(n, dtype=np.float32)
     two_clusters = np.sign(z) + 1e-5 * np.roll(z, 1)
@@ -148,7 +164,7 @@ def test_backward_skips_indices_that_are_out_of_range(dtype, n, k):
 def test_short_forward_needs_no_scratch(n, k):
     x = jax.ShapeDtypeStruct((4099, n), "bfloat16")
     compiled = jax.jit(partial(topk, k=k, softmax=True)).lower(x).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes <= 16  # XLA's table of the two results.
+    assert compiled.memory_analysis().temp_size_in_bytes == 0
 
 
 def test_the_backward_prefetches_within_its_inputs(monkeypatch):

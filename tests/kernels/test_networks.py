@@ -31,7 +31,7 @@ def test_larger_sorters(size):
     assert descends(networks.sorter(size), np.random.default_rng(0).integers(0, 99, (size, 5000)))
 
 
-@pytest.mark.parametrize("size", [1, 2, 8, 64])
+@pytest.mark.parametrize("size", [1, 2, 3, 6, 8, 24, 64])
 def test_mergers_on_every_bitonic_input_of_zeros_and_ones(size):
     runs = itertools.product(range(size + 1), range(size))
     keys = np.array([np.roll(np.arange(size) < ones, shift) for ones, shift in runs], int).T
@@ -62,7 +62,7 @@ class ArrayOps:
 def test_top_k_across_lanes(lanes, held):
     keys = np.random.default_rng(0).integers(0, 999, (held, lanes, 200))
     best_first = -np.sort(-keys.reshape(-1, 200), axis=0)
-    for k in (lanes << doublings for doublings in range(held.bit_length())):
+    for k in (lanes * slots for slots in (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32) if slots <= held):
         top = networks.LaneTopK(ArrayOps(lanes, 200), lanes, k)
         ordered, unordered = (
             np.stack(top(list(keys), sort=flag), axis=1).reshape(k, 200) for flag in (True, False)

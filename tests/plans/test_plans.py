@@ -39,10 +39,16 @@ def test_build_time_and_run_time_agree():
 def test_short_rows_take_one_launch_and_no_scratch(dtype):
     """A kernel that serves a k serves every smaller one."""
     for n in range(1, 4097):
-        plan = Case(dtype, 9999, n, min(n, 64)).plans()[0]
+        plan = Case(dtype, 9999, n, min(n, 512)).plans()[0]
         (launch,) = plan.launches
-        assert launch.kernel["n"] >= n and launch.kernel["k"] >= min(n, 64)
+        assert launch.kernel["n"] >= n and launch.kernel["k"] >= min(n, 512)
         assert not plan.scratch_bytes
+
+
+def test_a_row_with_no_room_for_its_skew_gets_a_longer_kernel():
+    plans = {n: Case("bfloat16", 9999, n, 4).plans()[0] for n in (249, 252, 253, 256)}
+    capacities = {n: plan.launches[0].kernel["n"] for n, plan in plans.items()}
+    assert capacities == {249: 256, 252: 256, 253: 384, 256: 256}
 
 
 def random_problems():

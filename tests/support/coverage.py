@@ -50,7 +50,7 @@ def _spread(items, count):
 
 @cache
 def _by_kernel(bits):
-    short = manifest.installed().find("short", bits)
+    short = [it for it in kernels("short", "sieve") if it["bits"] == bits]
     ns, ks = ({1} | {it[size] + step for it in short for step in (0, 1)} for size in "nk")
     ns |= {it["n"] * 7 // 8 - 1 for it in short}  # Odd, with room for a skew.
     ns |= {it["n"] - less for it in short for less in (2, 8) if it["n"] > 8}  # Other alignments.
@@ -72,7 +72,7 @@ def _by_kernel(bits):
 def problems(kernel):
     """For a short-row kernel, its extreme sizes; for the others, a spread of what they serve."""
     served = sorted(_by_kernel(kernel["bits"])[kernel.name], key=lambda it: (it.n, it.k, it.rows))
-    if kernel["kind"] not in ("short", "ranged"):
+    if kernel["kind"] not in ("short", "sieve", "ranged"):
         return _spread(served, 13)
     # More rows than a block takes, if the kernel serves that many.
     enough = max(kernel["rows_per_block"], 16)

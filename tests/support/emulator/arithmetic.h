@@ -166,6 +166,7 @@ inline Formula IntegerFormula(const Instruction& it, Type t) {
       {"shf", FORMULA(t.Cut((b << 32 | t.Cut(a)) >> (left ? 32 - c % 32 : c % 32)))},
       {"bfe", FORMULA(t.Cut(t(t(a) >> b << (t.bits - c)) >> (t.bits - c)))},
       {"bfi", FORMULA(t.Cut(b ^ ((b ^ a << c) & ((Word(1) << d) - 1) << c)))},
+      {"szext", FORMULA(uint32_t(b) < 32 ? a % (Word(1) << b) : a)},  // The unsigned, clamped one.
       {"popc", FORMULA(__builtin_popcountll(t.Cut(a)))},
       {"clz", FORMULA(t.bits - length(a))},
       {"bfind", FORMULA(uint32_t(length(a) - 1))},
