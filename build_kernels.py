@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kernels.short.configurations import fit
@@ -22,8 +23,11 @@ def build(archs: Sequence[str], fits: Sequence[str], output: Path) -> None:
         cache.publish([], [], output)
         print(f"no kernels in {output}, as asked")
         return
-    bridge.build(output)
-    outcomes = cache.compile_missing((spec, arch) for arch in archs for spec in specs)
+    bridge.compiler()  # A missing one is reported before the kernels, and not after.
+    with ThreadPoolExecutor() as pool:
+        bridged = pool.submit(bridge.build, output)
+        outcomes = cache.compile_missing((spec, arch) for arch in archs for spec in specs)
+        bridged.result()
     failures = [f"{job[0].name} for {job[1]}: {error}" for job, error in outcomes.items() if error]
     if failures:
         raise RuntimeError("\n".join(["some kernels did not build:", *failures]))

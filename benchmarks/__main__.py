@@ -20,22 +20,40 @@ SECTIONS = (
     "scaling",
     "indexers",
     "lengths",
+    "giant",
+    "masks",
     "routers",
     "steps",
     "models",
+    "layer",
     "samplers",
+    "logprobs",
+    "replay",
     "plain",
     "export",
+    "cliffs",
 )
+_HUNTED = 100
 
 
-def measure(sections: Sequence[str], path: Path) -> None:
+def measure(sections: Sequence[str], path: Path, seed: int = 0, calls: int = _HUNTED) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU.
     import jax
 
     if jax.default_backend() != "gpu":
         sys.exit("The benchmark needs an NVIDIA GPU, and JAX finds none.")
-    from benchmarks import indexers, paths, points, robustness, routers, samplers
+    from benchmarks import (
+        indexers,
+        layer,
+        masks,
+        paths,
+        points,
+        robustness,
+        rollouts,
+        routers,
+        samplers,
+    )
+    from benchmarks.cliffs import hunt
 
     runs = {
         "grid": points.measure(grid.FAMILIES, backward=True),
@@ -45,12 +63,18 @@ def measure(sections: Sequence[str], path: Path) -> None:
         "scaling": robustness.by_size(grid.SCALING),
         "indexers": indexers.measure(),
         "lengths": indexers.with_lengths(),
+        "giant": masks.giant_rows(),
+        "masks": masks.masks(),
         "routers": routers.against_sglang(),
         "steps": routers.steps(),
         "models": routers.models(),
+        "layer": layer.measure(),
         "samplers": samplers.measure(),
+        "logprobs": rollouts.log_probabilities(),
+        "replay": rollouts.replay(),
         "plain": paths.plain(),
         "export": paths.export(),
+        "cliffs": hunt.run(seed, calls),
     }
     results: dict[str, Any] = {
         "card": jax.devices()[0].device_kind,
@@ -67,6 +91,8 @@ def measure(sections: Sequence[str], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--seed", type=int, default=0, help="of the calls that `cliffs` draws")
+    parser.add_argument("--calls", type=int, default=_HUNTED, help="how many it draws")
     parser.add_argument("--json", type=Path, default=Path("build/benchmark.json"))
     parser.add_argument(
         "--docs", action="store_true", help="also rewrite docs/results.md and the plot"
@@ -84,7 +110,7 @@ def main() -> None:
         native.build("sglang_route", "sglang_route.cu", native.sglang_flags)
         unsorted.build(shape for shapes in grid.INDEXERS.values() for shape in shapes)
     if options.only is None:
-        measure(options.sections, options.json)
+        measure(options.sections, options.json, options.seed, options.calls)
     if options.only != "build":
         results = earlier.upgraded(json.loads(options.json.read_text()))
         tables = report.markdown(results)

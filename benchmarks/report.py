@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean
 from typing import Any
 
+from benchmarks.cliffs import limits
 from benchmarks.grid import DTYPES, Shape
 from benchmarks.summary import (
     OURS,
@@ -19,6 +20,8 @@ from benchmarks.summary import (
     sampling_lead,
     time,
 )
+
+_WORST_SHOWN = 15
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
@@ -246,6 +249,17 @@ def _side_by_side(points: Sequence[Point]) -> str:
     return _by_case(points, columns)
 
 
+def _cliffs(points: Sequence[Point]) -> str:
+    ranked = sorted(((*limits.worst(p["times"]), p) for p in points), key=lambda it: -it[0])
+    rows = [
+        [p["case"], _micros(p["times"][OURS]), beside, _micros(p["times"][beside]), f"{share:.2f}"]
+        for share, beside, p in ranked[:_WORST_SHOWN]
+    ]
+    over = sum(share > 1 for share, *_ in ranked)
+    table = _table(["Call", OURS, "Beside", "Its time", "Share of the limit"], rows)
+    return f"Of {len(points)} calls, {over} are over a limit. These are the worst.\n\n{table}"
+
+
 def markdown(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
 
@@ -260,9 +274,15 @@ def markdown(results: Results) -> str:
         ("routers", "Routers, forward", lambda: _against("SGLang", results["routers"])),
         ("steps", "Routers, forward plus backward", lambda: _steps(results)),
         ("models", "Each model's router at 262144 tokens", side_by_side("models")),
+        ("layer", "A training layer", side_by_side("layer")),
         ("indexers", "Unsorted indices", lambda: _indexers(results["indexers"])),
         ("lengths", "Unsorted indices with lengths, k = 2048", side_by_side("lengths")),
+        ("giant", "Giant rows", side_by_side("giant")),
+        ("masks", "Masks", side_by_side("masks")),
         ("samplers", "Sampling from 151936 float32 logits", lambda: _samplers(results["samplers"])),
+        ("logprobs", "Log-probabilities", side_by_side("logprobs")),
+        ("replay", "Router replay, forward plus backward", side_by_side("replay")),
+        ("cliffs", "The cliff hunt", lambda: _cliffs(results["cliffs"])),
         (
             "grid",
             "Sorted top-k by family",

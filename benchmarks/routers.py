@@ -21,11 +21,10 @@ Router = Callable[[Array, Array], tuple[Array, Array]]
 topk = partial(jax_topk.topk, implementation="cuda")
 
 
-def fused(name: str, logits: Array, bias: Array) -> tuple[Array, Array]:
-    options = MODELS[name][1]
-    return jax_topk.route(
-        logits, **{**options, "bias": bias if "bias" in options else None}, implementation="cuda"
-    )
+def fused(name: str, logits: Array, bias: Array, **more: Any) -> tuple[Array, Array]:
+    options = {**MODELS[name][1], **more}
+    options["bias"] = bias if "bias" in options else None
+    return jax_topk.route(logits, **options, implementation="cuda")
 
 
 def from_topk(name: str, logits: Array, bias: Array) -> tuple[Array, Array]:
@@ -41,7 +40,7 @@ def from_topk(name: str, logits: Array, bias: Array) -> tuple[Array, Array]:
     return options["scale"] * weights / weights.sum(-1, keepdims=True), experts
 
 
-def _inputs(name: str, tokens: int, dtype: str) -> tuple[Array, Array]:
+def inputs(name: str, tokens: int, dtype: str) -> tuple[Array, Array]:
     experts = MODELS[name][0]
     bias = jnp.array(0.1 * workloads.host_normal(2, experts, "float32")[1])
     return workloads.normal(tokens, experts, dtype), bias
@@ -64,7 +63,7 @@ def against_sglang() -> Iterator[dict[str, Any]]:
         run = jax.jit(partial(fused, name))
         for tokens in (16, 1024, SOME, MANY):
             for dtype in DTYPES:
-                logits, bias = _inputs(name, tokens, dtype)
+                logits, bias = inputs(name, tokens, dtype)
                 results = jax.block_until_ready(run(logits, bias))
                 outputs = [torch.zeros_like(torch.from_dlpack(it)) for it in results]
                 tensors = *map(torch.from_dlpack, (logits, bias)), *outputs
@@ -77,7 +76,7 @@ def against_sglang() -> Iterator[dict[str, Any]]:
                 yield {"case": f"{name}, {tokens} tokens", "dtype": dtype, "forward": times}
 
 
-def _step(router: Router, logits: Array, bias: Array, cotangent: Array) -> list[Array]:
+def step(router: Router, logits: Array, bias: Array, cotangent: Array) -> list[Array]:
     weights, pull_back, experts = jax.vjp(lambda x: router(x, bias), logits, has_aux=True)
     return [weights, experts, *pull_back(cotangent)]
 
@@ -85,10 +84,10 @@ def _step(router: Router, logits: Array, bias: Array, cotangent: Array) -> list[
 def steps() -> Iterator[dict[str, Any]]:
     """Forward plus backward."""
     for name in BIASED:
-        runs = [jax.jit(partial(_step, partial(router, name))) for router in (fused, from_topk)]
+        runs = [jax.jit(partial(step, partial(router, name))) for router in (fused, from_topk)]
         for tokens in (SOME, MANY):
             for dtype in DTYPES:
-                arrays = *_inputs(name, tokens, dtype), workloads.normal(tokens, 8, "float32")
+                arrays = *inputs(name, tokens, dtype), workloads.normal(tokens, 8, "float32")
                 ours, theirs = (partial(run, *arrays) for run in runs)
                 _check(name, ours(), theirs())
                 moved = arrays[0].nbytes + 3 * arrays[2].nbytes  # It reads three arrays of k words.
@@ -104,7 +103,7 @@ def steps() -> Iterator[dict[str, Any]]:
 def models() -> Iterator[dict[str, Any]]:
     for name, (experts, options) in MODELS.items():
         for dtype in DTYPES:
-            logits, bias = _inputs(name, MANY, dtype)
+            logits, bias = inputs(name, MANY, dtype)
             calls = {
                 "Bare topk": partial(jax.jit(partial(topk, k=options["k"])), logits),
                 "route": partial(jax.jit(partial(fused, name)), logits, bias),

@@ -15,6 +15,12 @@ PEERS = {
     "backward": ("XLA", "QuACK"),
 }
 UNSORTED_PEERS = ("SGLang", "DeepSelect", "GVR", "CUB")
+_LIBRARIES = {  # Each with the names that it is timed under.
+    "QuACK": ["QuACK"],
+    "FlashInfer": ["FlashInfer", "FlashInfer unsorted"],
+    "torch": ["torch"],
+    "XLA": ["lax.top_k", "lax unstable", "XLA"],
+}
 
 
 def limit(results: Results, point: Point, way: str = "forward") -> float:
@@ -54,11 +60,16 @@ def jobs(results: Results) -> list[Job]:
     def leads(section: str, way: str = "forward", peers: Sequence[str] = ()) -> list[float]:
         return [lead(point, way, peers) for point in results.get(section, ())]
 
-    def unsorted(random: bool) -> list[float]:
+    def unsorted(cases: str, random: bool) -> Job:
         points = [it for it in results.get("indexers", ()) if (it["family"] == "random") == random]
-        return [lead(point, peers=UNSORTED_PEERS) for point in points]
+        ran = [name for name in UNSORTED_PEERS if any(name in it["forward"] for it in points)]
+        found = [lead(point, peers=UNSORTED_PEERS) for point in points]
+        return Job("Sparse-attention indices", cases, ", ".join(ran), found)
 
-    sorting, indexing = "QuACK, FlashInfer, torch, XLA", ", ".join(UNSORTED_PEERS)
+    def ran(section: str, way: str = "forward") -> str:
+        names = {name for point in results.get(section, ()) for name in point[way]}
+        return ", ".join(it for it, ways in _LIBRARIES.items() if names.intersection(ways))
+
     sampling = [sampling_lead(point) for point in results.get("samplers", ())]
     found = [
         Job(
@@ -73,11 +84,11 @@ def jobs(results: Results) -> list[Job]:
             "our own `topk` and XLA",
             leads("steps", peers=["topk"]),
         ),
-        Job("Sparse-attention indices", "12 tuned shapes", indexing, unsorted(random=False)),
-        Job("Sparse-attention indices", "8 random shapes", indexing, unsorted(random=True)),
+        unsorted("12 tuned shapes", random=False),
+        unsorted("8 random shapes", random=True),
         Job("Top-p sampling", "3 batch sizes", "FlashInfer", sampling),
-        Job("Sorted top-k", "26 tuned shapes", sorting, leads("grid")),
-        Job("Sorted top-k", "40 random shapes", sorting, leads("shapes")),
-        Job("Its gradient", "26 tuned shapes", "QuACK, XLA", leads("grid", "backward")),
+        Job("Sorted top-k", "26 tuned shapes", ran("grid"), leads("grid")),
+        Job("Sorted top-k", "40 random shapes", ran("shapes"), leads("shapes")),
+        Job("Its gradient", "26 tuned shapes", ran("grid", "backward"), leads("grid", "backward")),
     ]
     return [job for job in found if job.leads]

@@ -101,7 +101,7 @@ def forward_plans(target: Target, problem: Problem, rows: int) -> Plans:
             yield {"try": [name]}, plan
     splits = (False, True) if rows <= 2048 and problem.n > 8192 else (False,)
     for kernel in target.manifest.find("long", problem.bits):
-        for rest in itertools.product(splits, (0.5, 2.0, 8.0, 32.0), (1.4, 2.0)):
+        for rest in itertools.product((0.5, 2.0, 8.0, 32.0), splits, (1.4, 2.0)):
             settings = long.Settings(kernel["threads"], *rest)
             yield asdict(settings), long.with_settings(problem, target, settings)
 
@@ -191,9 +191,7 @@ def main() -> None:
     if options.only == "build":
         return
     built, report = manifest.load(DIRECTORY), []
-    target = Target(
-        built, gpus.architectures(built, gpus.visible())[0], gpus.most_cluster(gpus.visible())
-    )
+    target = Target(built, gpus.architectures(built, gpus.visible())[0])
     for problem, rows in options.problems:
         results = sweep(
             target, replace(problem, sorted=not options.unsorted), rows, options.backward

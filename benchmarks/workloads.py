@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from benchmarks.grid import ELEMENTS, Shape
 from jax_topk._ops.fallback import Dispatch
-from jax_topk._ops.primitives import Dense, scatter
+from jax_topk._ops.topk.scatter import Dense, scatter
 
 Name = TypeVar("Name")
 
@@ -32,6 +32,11 @@ def _live(share: float, x: Array, k: int) -> Array:
     return jnp.where(jnp.roll(x, 1, -1) > least, x, -jnp.inf)
 
 
+def _positive(share: float, x: Array, k: int) -> Array:
+    """About this share of k entries are above zero, and the rest are zero."""
+    return jnp.maximum(x + jax.scipy.special.ndtri(min(share * k / x.shape[-1], 0.5)), 0)
+
+
 # Each maps normal random rows, and k, to another kind of data.
 DATA_KINDS: dict[str, Callable[..., Array]] = {
     "normal": lambda x, k: x,
@@ -47,6 +52,9 @@ DATA_KINDS: dict[str, Callable[..., Array]] = {
     "saturated": lambda x, k: jax.nn.sigmoid(8 * x),
     "0.1 k live": partial(_live, 0.1),
     "0.9 k live": partial(_live, 0.9),
+    "0.5 k positive": partial(_positive, 0.5),
+    "rectified": lambda x, k: jnp.maximum(x - 1.65, 0),
+    "fading": lambda x, k: x - jnp.log1p(_column(x)),
 }
 
 

@@ -12,7 +12,7 @@ def search(queries: Array, vectors: Array) -> tuple[Array, Array]:
     """The squared distances to each query's ten nearest vectors, and their ids."""
     # Expanding the square into a matrix product is faster, but far from the origin its terms cancel
     # and leave only rounding. XLA fuses this sum, so the differences are never stored.
-    distances = ((queries[:, None] - vectors) ** 2).sum(axis=-1)
+    distances = ((queries[:, None] - vectors[None]) ** 2).sum(axis=-1)
     return jax_topk.topk(distances, 10, mode="smallest")
 
 

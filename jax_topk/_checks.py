@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-_LONGEST = 2**31
+_LONGEST = 2**31  # Indices are int32.
 
 
 def real_array(name: str, value: Any) -> Array:
@@ -52,23 +52,43 @@ def for_each_row(name: str, value: Any, rows: tuple[int, ...], integers: bool) -
         )
     if isinstance(value, Array):
         return value
-    return np.asarray(value).astype(object if integers else np.float32)
+    if integers:
+        return np.asarray(value).astype(object)
+    return np.asarray(value if is_array else _as_float(name, value)).astype(np.float32)
+
+
+def _as_float(name: str, value: Any) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} must fit in a float, but is over 1e308 in size") from None
 
 
 def static_number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    """A Python number, or a NumPy or JAX scalar of any real dtype."""
+    if isinstance(value, jax.core.Tracer):
+        raise _traced(name, "number")
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if isinstance(value, Array | np.ndarray | np.generic) and value.ndim == 0:
+        is_real = any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.integer, jnp.floating))
+    if not is_real:
         raise TypeError(f"{name} must be a static number, but got {value!r}")
-    if not abs(float(value)) <= float(np.finfo(np.float32).max):
-        raise ValueError(f"{name} must be finite in float32, but is {value}")
-    return float(value)
+    number = _as_float(name, value)
+    if not abs(number) <= float(np.finfo(np.float32).max):
+        raise ValueError(f"{name} must be finite in float32, but is {number}")
+    return number
+
+
+def _traced(name: str, kind: str) -> TypeError:
+    return TypeError(
+        f"{name} must be a static {kind}, but is traced. Under jax.jit, close over it or list it "
+        "in static_argnames."
+    )
 
 
 def static_integer(name: str, value: Any) -> int:
     if isinstance(value, jax.core.Tracer):
-        raise TypeError(
-            f"{name} must be a static integer, but is traced. Under jax.jit, close over it or "
-            "list it in static_argnames."
-        )
+        raise _traced(name, "integer")
     if not isinstance(value, bool):
         try:
             return operator.index(value)
@@ -121,10 +141,17 @@ def shards(axis_name: Hashable | None) -> int:
 def count(k: Any, n: int, has_ranges: bool) -> int:
     """Checks k against the length of the axis, which it may exceed if there are ranges."""
     k = k if jax.export.is_symbolic_dim(k) else static_integer("k", k)
-    if has_ranges and k < 0:
-        raise ValueError(f"k must be at least 0, but is {k}")
+    if has_ranges and (k < 0 or (not jax.export.is_symbolic_dim(k) and k >= _LONGEST)):
+        raise ValueError(f"k must be from 0 to 2**31 - 1, but is {k}")
     if not has_ranges and not 0 <= k <= n:
         raise ValueError(f"k must be from 0 to the axis's length, {n}, but is {k}")
-    if not jax.export.is_symbolic_dim(n) and n > _LONGEST:
-        raise ValueError(f"the axis can be 2**31 long, for int32 indices, but its length is {n}")
     return k
+
+
+def length(name: str, n: int) -> int:
+    """Checks the length of the axis that is ranked."""
+    if not jax.export.is_symbolic_dim(n) and n > _LONGEST:
+        raise ValueError(
+            f"the ranked axis of {name} can be 2**31 long, for int32 indices, but its length is {n}"
+        )
+    return n

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jax_topk import _checks
 
@@ -35,6 +35,12 @@ def _parts(value: Any, unsigned: Any) -> tuple[Array, Array]:
     return jnp.maximum(value, 0).astype(unsigned), -jnp.minimum(value, 0).astype(unsigned)
 
 
+def clipped(value: Any, n: int) -> Array:
+    """Integers of any kind, cut to the range from 0 to n, as uint32."""
+    unsigned = jax.dtypes.canonicalize_dtype(jnp.uint64)
+    return jnp.minimum(_parts(value, unsigned)[0], jnp.asarray(n, unsigned)).astype(jnp.uint32)
+
+
 def _cut(starts: Any, lengths: Any, n: int) -> tuple[Array, Array]:
     """It never forms start + length, which could overflow."""
     unsigned = jax.dtypes.canonicalize_dtype(jnp.uint64)
@@ -43,6 +49,10 @@ def _cut(starts: Any, lengths: Any, n: int) -> tuple[Array, Array]:
     length = n - first
     if lengths is not None:
         wanted = _parts(lengths, unsigned)[0]
+        length, wanted, shortfall = (
+            lax.broadcast_to_rank(it, max(length.ndim, wanted.ndim))
+            for it in (length, wanted, shortfall)
+        )
         length = jnp.minimum(length, wanted - jnp.minimum(wanted, shortfall))
     return first.astype(jnp.int32), length.astype(jnp.int32)
 

@@ -1,15 +1,17 @@
 """`jax_topk.route`."""
 
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_topk import _checks
-from jax_topk._ops import routing
+from jax_topk._ops import replay
+from jax_topk._ops import route as routing
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._reference.router import Router
 
@@ -25,6 +27,7 @@ def route(
     group_top: int = 2,
     normalize: bool = True,
     scale: float = 1.0,
+    experts: ArrayLike | None = None,
     forward_mode: bool = False,
     implementation: Literal["cuda", "xla"] | None = None,
 ) -> tuple[Array, Array]:
@@ -41,9 +44,11 @@ def route(
         is zero.
       groups: Splits the experts into this many equal runs.
       kept_groups: Only experts in this many best groups can win. The default is all of them.
-      group_top: A group ranks by the sum of its best 1 or 2 ranking values.
+      group_top: A group ranks by the sum of this many of its best ranking values.
       normalize: Divide the k scores by their sum. No epsilon is added, and none is needed.
       scale: A static factor on the weights.
+      experts: Integers with the logits' leading axes and k last. Nothing is selected: they are
+        returned with their weights. One that is out of range, such as -1, gets a weight of 0.
       forward_mode: Allow `jvp`, `jacfwd` and `linearize`, which a `jax.custom_vjp` forbids.
       implementation: As for `topk`.
 
@@ -55,25 +60,25 @@ def route(
       ([0.5, 0.5], [2, 3])
     """
     logits = _checks.floating_array("logits", logits)
-    experts, k = logits.shape[-1], _checks.static_integer("k", k)
+    n, k = _checks.length("logits", logits.shape[-1]), _checks.static_integer("k", k)
     _checks.one_of("score", score, ("softmax", "sigmoid", "sqrt_softplus"))
     _checks.one_of("implementation", implementation, (None, "cuda", "xla"))
     if bias is not None:
         bias = _checks.real_array("bias", bias)
-        if bias.shape != (experts,):
-            raise ValueError(
-                f"bias must have shape ({experts},), one per expert, but has {bias.shape}"
-            )
-    grouping = _checked_groups(experts, k, groups, kept_groups, group_top)
+        if bias.shape != (n,):
+            raise ValueError(f"bias must have shape ({n},), one per expert, but has {bias.shape}")
+    grouping = _checked_groups(n, groups, kept_groups, group_top)
+    _check_k(k, n, *(grouping[:2] if experts is None else (1, 1)))
     normalize, scale = _checks.flag("normalize", normalize), _checks.static_number("scale", scale)
     router = Router(k, score, *grouping, normalize, scale)
     options = routing.Routing(router, Dispatch.here(implementation, logits))
-    return _route(options, _checks.flag("forward_mode", forward_mode), logits, bias)
+    forward_mode = _checks.flag("forward_mode", forward_mode)
+    if experts is not None:
+        experts = _checked_experts(experts, (*logits.shape[:-1], k))
+    return _route(options, forward_mode, logits, bias, experts)
 
 
-def _checked_groups(
-    experts: int, k: int, groups: int, kept: int | None, top: int
-) -> tuple[int, int, int]:
+def _checked_groups(experts: int, groups: int, kept: int | None, top: int) -> tuple[int, int, int]:
     groups, top = _checks.static_integer("groups", groups), _checks.static_integer("group_top", top)
     kept = groups if kept is None else _checks.static_integer("kept_groups", kept)
     if groups < 1 or experts % groups:
@@ -82,21 +87,47 @@ def _checked_groups(
         )
     if not 1 <= kept <= groups:
         raise ValueError(f"kept_groups must be from 1 to groups, {groups}, but is {kept}")
-    if top not in (1, 2):
-        raise ValueError(f"group_top must be 1 or 2, but is {top}")
+    if top < 1:
+        raise ValueError(f"group_top must be at least 1, but is {top}")
+    top = min(top, 2) if kept == groups else top  # No group is ranked, so the kernels can serve it.
+    return groups, kept, top if groups == 1 else min(top, experts // groups)
+
+
+def _check_k(k: int, experts: int, groups: int, kept: int) -> None:
     size = experts // groups
     if not 1 <= k <= kept * size:
         where = f" in {kept} kept groups of {size}" if groups > 1 else ""
         raise ValueError(f"k must be from 1 to the {kept * size} experts{where}, but is {k}")
-    return groups, kept, top if groups == 1 else min(top, size)
+
+
+def _checked_experts(experts: Any, shape: tuple[int, ...]) -> Array:
+    """As int32. One that is too large for that stays out of range."""
+    is_array = isinstance(experts, Array | np.ndarray)
+    if not is_array or not jnp.issubdtype(experts.dtype, jnp.integer):
+        got = experts.dtype if is_array else type(experts).__name__
+        raise TypeError(f"experts must be an array of integers, but got {got}")
+    if experts.shape != shape:
+        raise ValueError(
+            f"experts must have shape {shape}, the logits' leading axes and then k, but has "
+            f"{experts.shape}"
+        )
+    if (limits := jnp.iinfo(experts.dtype)).max >= 2**31:
+        experts = experts.clip(max(limits.min, -(2**31)), 2**31 - 1)
+    return experts.astype(np.int32)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _route(
-    options: routing.Routing, forward_mode: bool, logits: Array, bias: Array | None
+    options: routing.Routing,
+    forward_mode: bool,
+    logits: Array,
+    bias: Array | None,
+    experts: Array | None,
 ) -> tuple[Array, Array]:
     if logits.dtype.name not in ("bfloat16", "float16"):
         logits = logits.astype(jnp.float32)
+    if experts is not None:
+        return replay.weights(options, logits, experts), experts
     return routing.route(
         options, forward_mode, logits, None if bias is None else bias.astype(jnp.float32)
     )

@@ -1,5 +1,6 @@
 """`jax_topk.threshold` and `jax_topk.sample`."""
 
+from collections.abc import Hashable
 from functools import partial
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_topk import _checks
-from jax_topk._ops import sampling
+from jax_topk._ops import sample as sampling
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._reference.sampler import Settings
 
@@ -22,6 +23,7 @@ def threshold(
     top_k: ArrayLike | None = None,
     top_p: ArrayLike | None = None,
     min_p: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
     implementation: Literal["cuda", "xla"] | None = None,
 ) -> Array:
     """The lowest element that each row keeps, so that `x >= cut[..., None]` is the mask.
@@ -36,6 +38,8 @@ def threshold(
       top_k: Keeps all that is at least the k-th largest. It is off at 0 or below.
       top_p: After renormalizing, keeps a value if the strictly larger ones hold less than this.
       min_p: Keeps a value whose probability is at least this share of the largest.
+      axis_name: In `shard_map` or `vmap`, the named axis that the last axis is split over. Every
+        shard then gets the result of the unsharded call.
       implementation: As for `topk`.
 
     Example:
@@ -44,9 +48,9 @@ def threshold(
       >>> jax_topk.threshold(x, top_k=jnp.array([1, 2])).tolist()
       [3.0, 2.0]
     """
-    x = _checked_logits("x", x)
+    x = _checked_logits("x", x, axis_name)
     settings = _checked_settings(x.shape[:-1], temperature, top_k, top_p, min_p)
-    return _run(_options(implementation, x), x, settings, None)
+    return _run(_options(implementation, x, settings), axis_name, x, settings, None)[0]
 
 
 def sample(
@@ -57,8 +61,10 @@ def sample(
     top_k: ArrayLike | None = None,
     top_p: ArrayLike | None = None,
     min_p: ArrayLike | None = None,
+    logprobs: bool = False,
+    axis_name: Hashable | None = None,
     implementation: Literal["cuda", "xla"] | None = None,
-) -> Array:
+) -> Any:
     """Draws an int32 token for each row from what `threshold` keeps, by its probabilities.
 
     At a temperature of 0 or below, the token is the maximum's lowest index.
@@ -67,7 +73,9 @@ def sample(
       key: One key, or an array with one for each row. A row's token then depends only on its own
         key, logits and settings.
       logits: Floating-point logits along the last axis.
-      temperature, top_k, top_p, min_p, implementation: As for `threshold`.
+      logprobs: Return `(tokens, logprobs)`. Each is the float32 log of the probability that its
+        token was drawn with, and 0 for a greedy row. It has no gradient.
+      temperature, top_k, top_p, min_p, axis_name, implementation: As for `threshold`.
 
     Example:
       >>> import jax, jax.numpy as jnp, jax_topk
@@ -76,20 +84,26 @@ def sample(
       >>> jax_topk.sample(jax.random.key(0), logits, temperature=temperature, top_p=0.9).tolist()
       [1, 0]
     """
-    logits = _checked_logits("logits", logits)
+    logits = _checked_logits("logits", logits, axis_name)
     rows = logits.shape[:-1]
     settings = _checked_settings(rows, temperature, top_k, top_p, min_p)
-    return _run(_options(implementation, logits), logits, settings, _checked_key(key, rows))
+    options = _options(implementation, logits, settings, _checks.flag("logprobs", logprobs))
+    results = _run(options, axis_name, logits, settings, _checked_key(key, rows))
+    return tuple(results) if logprobs else results[0]
 
 
-def _options(implementation: str | None, x: Array) -> sampling.Sampling:
+def _options(
+    implementation: str | None, x: Array, settings: Settings, logprobs: bool = False
+) -> sampling.Sampling:
     _checks.one_of("implementation", implementation, (None, "cuda", "xla"))
-    return sampling.Sampling(Dispatch.here(implementation, x))
+    is_known = isinstance(settings.temperature, np.ndarray)
+    greedy = is_known and bool((settings.temperature <= 0).all())
+    return sampling.Sampling(Dispatch.here(implementation, x), greedy, logprobs)
 
 
-def _checked_logits(name: str, value: Any) -> Array:
+def _checked_logits(name: str, value: Any, axis_name: Hashable | None) -> Array:
     array = _checks.floating_array(name, value)
-    n = array.shape[-1]
+    n = array.shape[-1] * _checks.shards(axis_name)
     if not jax.export.is_symbolic_dim(n) and not 0 < n < 2**31:
         raise ValueError(f"the last axis of {name} must be from 1 to 2**31 - 1 long, but is {n}")
     return array
@@ -128,8 +142,14 @@ def _checked_key(key: Any, rows: tuple[int, ...]) -> Array:
     return key
 
 
-@partial(jax.jit, static_argnums=0)
-def _run(options: sampling.Sampling, x: Array, settings: Settings, key: Array | None) -> Array:
+@partial(jax.jit, static_argnums=(0, 1))
+def _run(
+    options: sampling.Sampling,
+    axis_name: Hashable | None,
+    x: Array,
+    settings: Settings,
+    key: Array | None,
+) -> list[Array]:
     logits = x if x.dtype.itemsize > 1 else x.astype(jnp.float32)
-    result = sampling.run(options, logits, settings, key)
-    return result.astype(x.dtype) if key is None else result
+    results = sampling.run(options, axis_name, logits, settings, key)
+    return [it.astype(x.dtype) if key is None else it for it in results]

@@ -38,6 +38,11 @@ def _check_lengths(dtype: str) -> None:
     oracle.check_ranges(x, 8, result, 0 * lengths, lengths)
 
 
+def _check_mask(rows: int, n: int, dtype: str) -> None:
+    x, ks = _tied_rows((rows, n), dtype), np.linspace(n // 3, 0, rows).astype(np.int32)
+    oracle.check_mask(x, ks, jax_topk.topk_mask(x, ks, implementation="cuda"))
+
+
 def _check_router(router: Router, tokens: int, dtype: str) -> None:
     logits, bias = _tied_rows((tokens, 256), dtype), _tied_rows((2, 256), "float32")[1] / 8
     route = partial(jax_topk.route, bias=bias, implementation="cuda", **router._asdict())
@@ -49,11 +54,12 @@ def _check_router(router: Router, tokens: int, dtype: str) -> None:
 def _check_sampler(rows: int, n: int, dtype: str) -> None:
     x, row = _tied_rows((rows, n), dtype), np.arange(rows, dtype=np.int32)
     settings = Settings(np.float32(0.4) * (row % 5), 40 * (row % 3), np.full(rows, 0.9, np.float32))
-    cuts = jax_topk.threshold(x, **settings._asdict(), implementation="cuda")
-    tokens = jax_topk.sample(jax.random.key(0), x, **settings._asdict(), implementation="cuda")
-    sampler_oracle.check(x, settings, cuts, tokens)
+    options = {**settings._asdict(), "implementation": "cuda"}
+    drawn = jax_topk.sample(jax.random.key(0), x, logprobs=True, **options)
+    sampler_oracle.check(x, settings, jax_topk.threshold(x, **options), *drawn)
 
 
+_GIANT = 2**22 + 3
 _SHAPES = (301, 256, 8), (37, 1001, 100), (140, 9001, 600), (5, 1500, 1500), (9, 9001, 20)
 _CASES: dict[str, Callable[[str], None]] = {
     **{
@@ -61,11 +67,15 @@ _CASES: dict[str, Callable[[str], None]] = {
         for rows, n, k in (*_SHAPES, (2, 151936, 50), (3, 70001, 5000))
     },
     "topk with lengths": _check_lengths,
+    "topk_mask of short rows": partial(_check_mask, 67, 200),
+    "topk_mask of long rows": partial(_check_mask, 5, 20011),
+    "topk_mask of a giant row": partial(_check_mask, 1, _GIANT),
     "route of 16 tokens": partial(_check_router, _BIASED, 16),
     "route of 4099 tokens": partial(_check_router, _BIASED, 4099),
     "route with a dense gradient": partial(_check_router, _DENSE, 16),
     "sample from short rows": partial(_check_sampler, 30, 301),
     "sample from a vocabulary": partial(_check_sampler, 6, 50257),
+    "sample from giant rows": partial(_check_sampler, 2, _GIANT),
 }
 
 

@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 from jax_topk import _checks, _ranges
 from jax_topk._ops import sharding
 from jax_topk._ops.fallback import Dispatch
-from jax_topk._ops.selection import Options
+from jax_topk._ops.topk import local, sharded
+from jax_topk._ops.topk.local import Options
 
 
 def topk(
@@ -37,7 +38,7 @@ def topk(
 
     Args:
       x: An array of any real dtype, with at least one axis.
-      k: How many to select: a static integer from 0 to the axis's length, or of any size with
+      k: How many to select: a static integer from 0 to the axis's length, or to 2**31 - 1 with
         `lengths` or `starts`.
       softmax: Return the softmax over the k winners instead of their values. It is computed in
         float32 (float64 for float64) and rounded once to `x.dtype`.
@@ -67,7 +68,8 @@ def topk(
     """
     x = _checks.real_array("x", x)
     axis = _checks.axis_of(x, axis)
-    n, rows = x.shape[axis] * _checks.shards(axis_name), x.shape[:axis] + x.shape[axis + 1 :]
+    n = _checks.length("x", x.shape[axis] * _checks.shards(axis_name))
+    rows = x.shape[:axis] + x.shape[axis + 1 :]
     ranges = _ranges.checked(starts, lengths, rows, n)
     k = _checks.count(k, n, ranges.given)
     _checks.one_of("mode", mode, ("largest", "smallest"))
@@ -96,5 +98,9 @@ def _along_axis(
 ) -> tuple[Array, Array]:
     x, select_by = jax.tree.map(lambda array: jnp.moveaxis(array, axis, -1), (x, select_by))
     ranges = jax.tree.map(lambda array: array[..., None], ranges)
-    values, indices = sharding.topk(options, axis_name, x, select_by, ranges)
+    x, select_by = jax.tree.map(sharding.plainly_sharded, (x, jax.lax.stop_gradient(select_by)))
+    if axis_name is None and not any(map(sharding.has_split_rows, (x, select_by))):
+        values, indices = local.topk(options, x, select_by, ranges)
+    else:
+        values, indices = sharded.topk(options, axis_name, x, select_by, ranges)
     return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis)

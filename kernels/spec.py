@@ -14,6 +14,11 @@ class Spec:
     source: ClassVar[str]  # Its `Kernel`, as "module:class".
     bits: int
 
+    @classmethod
+    def listed(cls, bits: int, **fields: Any) -> list["Spec"]:
+        """The configurations that one line of a catalog stands for."""
+        return [cls(bits, **fields)]
+
     @property
     def name(self) -> str:
         """Names the cubin and, in profiles and errors, the kernel."""

@@ -12,6 +12,9 @@ import jax_topk
 from tests.support import emulator
 
 jax.config.update("jax_num_cpu_devices", 8)
+# The strict modes only add errors, so what passes with them passes without.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 
@@ -61,3 +64,10 @@ def implementation(request):
 @pytest.fixture
 def topk(implementation):
     return partial(jax_topk.topk, implementation=implementation)
+
+
+@pytest.fixture
+def default_promotion():
+    """For code that is written as a user would write it."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield

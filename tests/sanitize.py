@@ -29,14 +29,30 @@ PROBLEMS = [  # (rows, N, k): whole, aligned and unaligned tiles, and each kind 
     (17, 4001, 300),
     (17, 4001, 60),
 ]
-RANGED = [(70, 60, 8), (17, 1001, 100), (16, 9001, 40), (3, 70001, 50)]
-UNSORTED = [(16, 40001, 700), (3, 140001, 2048), (140, 5003, 200), (1, 2**20 + 3, 40000)]
-SAMPLERS = [(16, 301), (48, 20011), (6, 140001)]  # (rows, N): blocks alone, and teams.
+RANGED = [
+    (70, 5, 2),
+    (70, 60, 8),
+    (17, 1501, 1400),
+    (17, 1001, 100),
+    (16, 9001, 40),
+    (3, 70001, 50),
+]
+UNSORTED = [
+    (16, 40001, 700),
+    (3, 140001, 2048),
+    (140, 5003, 200),
+    (1, 2**20 + 3, 40000),
+    (1, 2**23 + 3, 2**21),
+]
+# Lanes, a warp, a block in registers and on the row, teams, and the whole GPU.
+SAMPLERS = [(67, 13), (16, 301), (16, 3001), (48, 20011), (6, 140001), (2, 2**22 + 3)]
+MASKS = [(301, 13), (67, 250), (19, 2048), (16, 9001), (3, 140001), (2, 2**22 + 3)]
 ROUTERS = [  # (tokens, experts, arguments): warps and tiles, fits and not, and both gradients.
     (9, 256, {"score": "sigmoid", "groups": 8, "kept_groups": 4}),
     (9, 45, {"score": "sqrt_softplus", "groups": 3, "kept_groups": 2}),
     (2201, 256, {"score": "sigmoid", "groups": 8, "kept_groups": 4}),
     (601, 60, {"normalize": False}),
+    (2201, 45, {"groups": 3, "kept_groups": 2}),
 ]
 
 
@@ -68,9 +84,13 @@ def exercise():
             )
         for rows, n in SAMPLERS:
             samplers.check(inputs.rows(rows, n, dtype), samplers.settings(rows, n), "cuda")
+        for rows, n in MASKS:
+            x, ks = inputs.rows(rows, n, dtype), inputs.counts(rows, n)
+            oracle.check_mask(x, ks, jax_topk.topk_mask(x, ks, implementation="cuda"))
         for tokens, experts, options in ROUTERS:
             logits, bias = inputs.normal((tokens, experts), dtype), inputs.normal(experts, seed=1)
-            routers.check(logits, bias, "cuda", k=8, **options)
+            for given in (None, routers.any_experts(tokens, experts, 8)):
+                routers.check(logits, bias, "cuda", given, k=8, **options)
 
 
 def sanitize(tool):
@@ -78,6 +98,8 @@ def sanitize(tool):
     command = ["compute-sanitizer", *flags, sys.executable, "-m", "tests.sanitize", "--exercise"]
     # One allocation a buffer: within XLA's pool, an overrun would hit valid memory.
     environment = {**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    # XLA's autotuner reads memory that nothing has written, and can stall under the tools.
+    environment["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0"
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 

@@ -13,7 +13,7 @@ from tests.support import processes
 
 
 def report(*arguments, **environment):
-    return processes.finish(processes.start(["-m", "jax_topk", *arguments], **environment))
+    return processes.finish_quietly(processes.start(["-m", "jax_topk", *arguments], **environment))
 
 
 def test_without_a_gpu_it_says_so_and_still_explains():
@@ -45,13 +45,15 @@ def test_bad_arguments(arguments, message, capsys):
 @pytest.mark.gpu
 def test_on_a_gpu_it_checks_and_times():
     output = report("--shape", 16384, 256, "-k", 8)
-    assert "check: 39 of 39 cases match" in output and "forward: short_b16_256_8" in output
+    assert "check: 51 of 51 cases match" in output and "forward: short_b16_256_8" in output
     assert re.search(r"time: jax_topk [\d.]+ us, lax.top_k [\d.]+ us", output)
 
 
 def test_the_check_can_fail(kernels, monkeypatch):
     stable = oracle.indices
     monkeypatch.setattr(oracle, "indices", lambda *arguments: stable(*arguments)[..., ::-1])
+    cases = {name: it for name, it in _self_check._CASES.items() if "giant" not in name}
+    monkeypatch.setattr(_self_check, "_CASES", cases)
     failed = _self_check.run(["bfloat16"])
     assert len(failed) == 8 and all(it.startswith("topk") for it in failed)
 

@@ -4,14 +4,17 @@ import re
 
 import pytest
 
-from tests.support.pages import ROOT, python_of
+from benchmarks.pages import ROOT, python_of
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-PRINTING = ["README.md", *(f"docs/{name}.md" for name in ("api", "route", "sampling", "migrating"))]
+PRINTING = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("api", "mask", "route", "sampling", "migrating")),
+]
 
 
 @pytest.mark.parametrize("page", PRINTING)
-def test_the_code_runs_and_prints_what_it_says(device, page, capsys):
+def test_the_code_runs_and_prints_what_it_says(device, default_promotion, page, capsys):
     """A fallback on the GPU would warn, which is an error here."""
     code = python_of(ROOT / page)
     exec(code, {})
@@ -28,3 +31,16 @@ def test_no_other_page_has_code_that_is_not_run():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_repeats_the_summary_of_the_results():
+    readme, results = ((ROOT / page).read_text() for page in ("README.md", "docs/results.md"))
+    ours, theirs = (
+        re.search(r"\| Job \| Measured on .*?\n\n", it, re.DOTALL)[0] for it in (readme, results)
+    )
+    assert ours == theirs
+    peers, lead = re.search(r"40 random shapes \| (.*?) \| (.*?)×", theirs).groups()
+    version = re.search(r"with (jax [\d.]+),", results)[1]
+    peers = " and ".join(peers.rsplit(", ", 1))
+    headline = f"{float(lead):.1f}× as fast as the fastest of {peers} ({version})"
+    assert headline in " ".join(readme.split())

@@ -14,7 +14,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 def run(device, name, *arguments, status=0):
     command = ["-W", "error:jax_topk", EXAMPLES / name, *arguments]  # A fallback would warn.
-    return processes.finish(processes.start(command, **processes.on(device)), status)
+    process = processes.start(command, **processes.on(device))
+    return processes.finish(process, status) if status else processes.finish_quietly(process)
 
 
 @pytest.mark.parametrize("router", ["softmax", "deepseek"])

@@ -3,12 +3,15 @@
 import math
 import random
 from functools import partial
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 import jax_topk
+from jax_topk import _lax_top_k
+from jax_topk._plans import giant
 from jax_topk._reference import oracle
 from tests.support import inputs, routers, samplers
 
@@ -55,15 +58,47 @@ def check_topk(implementation, rng, seeds):
 
 
 def check_lax_top_k(implementation, rng, seeds):
-    """It takes no `implementation`, but on a GPU a fallback would warn, which is an error here."""
+    """It takes no `implementation`, so that goes to the `topk` behind it."""
     (rows, n, k), axis = _shape(rng), rng.choice((0, 1, 1))
     dtype = rng.choice(inputs.DTYPES)
     print(f"{seeds=} {dtype=} {rows=} {n=} {k=} {axis=}")
-    run = jax.jit(partial(jax_topk.lax_top_k, k=k, axis=axis))
     turn = np.transpose if axis == 0 else np.asarray
+    like = turn(inputs.normal((rows, n), dtype))
+    with mock.patch.object(
+        _lax_top_k, "topk", partial(jax_topk.topk, implementation=implementation)
+    ):
+        run = jax.jit(partial(jax_topk.lax_top_k, k=k, axis=axis)).lower(like).compile()
+    assert ("jax_topk_launch" in run.as_text()) == (implementation == "cuda" and n > 1)
     for seed in seeds:
         x = inputs.rows(rows, n, dtype, seed)
         oracle.check_forward(x, k, [turn(np.asarray(it)) for it in run(turn(x))])
+
+
+def check_mask(implementation, rng, seeds):
+    (rows, n, k), dtype = _shape(rng), rng.choice(inputs.DTYPES)
+    traced, smallest, ranged = (rng.random() < odds for odds in (0.5, 0.3, 0.35))
+    print(f"{seeds=} {dtype=} {rows=} {n=} {k=} {traced=} {smallest=} {ranged=}")
+    mode = "smallest" if smallest else "largest"
+    for seed in seeds:
+        x, ks = inputs.rows(rows, n, dtype, seed), inputs.counts(rows, n, seed) if traced else k
+        ranges = dict(zip(("starts", "lengths"), inputs.ranges(rows, n, k, seed), strict=True))
+        ranges = ranges if ranged else {}
+        mask = jax_topk.topk_mask(x, ks, mode=mode, **ranges, implementation=implementation)
+        oracle.check_mask(x, ks, mask, **ranges, smallest=smallest)
+
+
+def check_spread(implementation, rng, seeds):
+    """The launches for giant rows, on rows of any length and with lists of any capacity."""
+    check, capacity = rng.choice((check_topk, check_mask, check_sampler)), 8 * _size(rng, 512)
+    print(f"{capacity=}")
+    jax.clear_caches()
+    with (
+        mock.patch.object(giant, "pays", lambda _, rows, *__: rows <= 64),
+        mock.patch.object(giant.Spread, "capacity", capacity),
+        mock.patch.object(giant, "_LEAST_PART", rng.choice((512, 8192))),
+    ):
+        check(implementation, rng, seeds)
+    jax.clear_caches()
 
 
 def check_sampler(implementation, rng, seeds):
@@ -87,19 +122,28 @@ def check_router(implementation, rng, seeds):
         "score": rng.choice(("softmax", "sigmoid", "sqrt_softplus")),
         "groups": groups,
         "kept_groups": kept,
-        "group_top": rng.randint(1, 2),
+        "group_top": rng.choice((1, 1, 2, 2, 2, 3, 7)),
         "normalize": rng.random() < 0.6,
         "scale": rng.choice((1.0, 2.5)),
     }
     dtype, biased, spread = rng.choice(inputs.DTYPES), rng.random() < 0.6, rng.choice((0.3, 1, 4))
-    print(f"{seeds=} {dtype=} {rows=} {n=} {biased=} {spread=} {options}")
+    replays = rng.random() < 0.3
+    print(f"{seeds=} {dtype=} {rows=} {n=} {biased=} {spread=} {replays=} {options}")
     for seed in seeds:
         logits = (spread * inputs.normal((rows, n), seed=seed)).astype(jax.numpy.dtype(dtype))
         bias = 0.1 * inputs.normal(n, seed=seed + 1) if biased else None
-        routers.check(logits, bias, implementation, **options)
+        experts = routers.any_experts(rows, n, options["k"], seed) if replays else None
+        routers.check(logits, bias, implementation, experts, **options)
 
 
-CHECKS = [*[check_topk] * 5, *[check_sampler] * 2, check_lax_top_k, check_router]
+CHECKS = [
+    *[check_topk] * 5,
+    *[check_sampler] * 2,
+    *[check_mask] * 2,
+    check_lax_top_k,
+    check_router,
+    check_spread,
+]
 
 
 @pytest.mark.parametrize("shard", range(_SHARDS))

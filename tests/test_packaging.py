@@ -1,11 +1,17 @@
 """What an installation asks for, on each kind of machine. `.ci/run` does the real installs."""
 
+import os
 import platform
+import shutil
+import subprocess
 import sys
+import tomllib
+from itertools import chain
 
 import pytest
 
 import build_backend
+from benchmarks.pages import ROOT
 
 
 @pytest.fixture
@@ -53,3 +59,33 @@ def test_the_plain_package_needs_nothing(requirements, host):
 def test_an_obstacle_is_named_with_both_remedies(requirements, host, cause):
     with pytest.raises(SystemExit, match=f"{cause}.*JAX_TOPK_ARCHS=none.*install a wheel"):
         requirements(**host)
+
+
+def test_every_requirement_of_jax_has_the_same_lower_bound():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = [*project["dependencies"], *chain(*project["optional-dependencies"].values())]
+    assert [it.partition(">=")[2] for it in wanted if it.startswith("jax")] == ["0.9.2"] * 3
+
+
+@pytest.mark.parametrize(
+    ("gpus", "extra", "archs"),
+    [
+        ("7.0, 580.65.06", "[cuda12]", "none"),  # A V100.
+        ("7.5, 580.65.06", "[cuda13]", "none"),
+        ("9.0, 570.86.15", "[cuda12]", "default"),
+        ("12.0, 580.65.06\n6.1, 580.65.06", "[cuda12]", "default"),
+        ("10.0, 590.44\n10.0, 590.44", "[cuda13]", "default"),
+        (None, "", "none"),
+    ],
+)
+def test_the_example_installs_the_plugin_that_the_gpus_can_run(gpus, extra, archs, tmp_path):
+    tools = tmp_path / ".venv" / "bin"
+    tools.mkdir(parents=True)
+    report = 'echo "$* ${JAX_TOPK_ARCHS:-default}"'
+    scripts = {"pip": "", "python": report, "nvidia-smi": f"echo '{gpus}'" if gpus else "false"}
+    for name, line in scripts.items():
+        (tools / name).write_text(f"#!/bin/sh\n{line}\n")
+        (tools / name).chmod(0o755)
+    command, path = [shutil.copy(ROOT / "run", tmp_path), "example"], f"{tools}:{os.defpath}"
+    printed = subprocess.check_output(command, env={"PATH": path}, text=True)
+    assert printed.splitlines()[0].endswith(f"--editable {tmp_path}{extra} {archs}")

@@ -227,3 +227,17 @@ def test_sharding(topk, style, spec, options):
 def test_bad_ranges(name, value, error, message):
     with pytest.raises(error, match=f"{name} {message}"):
         jax_topk.topk(np.ones((3, 4)), 2, **{name: value})
+
+
+@pytest.mark.parametrize("k", [-1, 2**31, 2**40, 2**63])
+def test_a_k_that_int32_cannot_count(k):
+    with pytest.raises(ValueError, match=rf"k must be from 0 to 2\*\*31 - 1, but is {k}"):
+        jax_topk.topk(np.ones(8, np.float32), k, lengths=3)
+
+
+def test_64_bit_mode(topk):
+    with jax.enable_x64():
+        indices = topk(
+            jnp.ones((2, 1, 5), "float32"), 2, starts=jnp.array([1]), lengths=jnp.array([[1], [9]])
+        )[1]
+    assert indices.tolist() == [[[1, -1]], [[1, 2]]]

@@ -1,7 +1,6 @@
 """Compares each recipe in docs/recipes.md with plain JAX."""
 
 import re
-from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,8 @@ from jax import lax
 from jax.sharding import AxisType
 
 from benchmarks.grid import MODELS
+from benchmarks.pages import ROOT, recipes
 from tests.support import inputs
-from tests.support.pages import ROOT, python_of
 from tests.support.reference import assert_trees_close, loss
 
 LOGITS = inputs.normal((40, 64))
@@ -20,15 +19,8 @@ LOGITS = inputs.normal((40, 64))
 LOG_TOLERANCE = 3e-5
 
 
-@cache
-def recipes(with_flax=False):
-    names, code = {"__name__": "recipes"}, python_of(ROOT / "docs" / "recipes.md")
-    exec(code if with_flax else code.partition("from flax")[0], names)
-    return names
-
-
 @pytest.fixture(autouse=True)
-def full_precision():
+def full_precision(default_promotion):
     with jax.default_matmul_precision("highest"):
         yield
 
@@ -57,13 +49,45 @@ def test_the_table_of_routers_is_what_the_tests_and_the_benchmark_run():
     assert len(listed) == len(known) and all(it in listed for it in known)
 
 
-def test_the_training_layer(device):
+def test_gemma_4_scales_each_experts_weight(device):
+    def reference(logits, scales):
+        shares, experts = lax.top_k(jax.nn.softmax(logits), 8)
+        return shares / shares.sum(-1, keepdims=True) * scales[experts], experts
+
+    compare(recipes()["route_gemma_4"], reference, LOGITS, 1 + inputs.normal(64, seed=1) / 4)
+
+
+def test_router_replay(device):
+    recorded = lax.top_k(LOGITS + inputs.normal(LOGITS.shape, seed=1), 4)[1]
+
+    def reference(logits):
+        scores = jnp.take_along_axis(jax.nn.sigmoid(logits), recorded, -1)
+        return scores / scores.sum(-1, keepdims=True), recorded
+
+    model = {"score": "sigmoid", "bias": LOGITS[0], "groups": 8, "kept_groups": 4}
+    compare(lambda x: recipes()["route_as_recorded"](x, recorded, **model), reference, LOGITS)
+
+
+def test_padding_tokens(device):
+    real = np.arange(40)[:, None] % 3 != 0
+
+    def reference(logits):
+        best, experts = lax.top_k(jnp.where(real, logits, 0), 4)
+        return jax.nn.softmax(best) * real, jnp.where(real, experts, -1)
+
+    padded = np.where(real, LOGITS, np.nan)
+    compare(lambda x: recipes()["route_real_tokens"](x, 4, real[:, 0]), reference, padded)
+
+
+@pytest.mark.parametrize("capacity", [40, 9, 1])  # None is dropped, some are, and most are.
+def test_the_training_layer(device, capacity):
     bias = 0.1 * inputs.normal(16, seed=3)
 
     def reference(x, router, matrices):
         scores = jax.nn.sigmoid(x @ router)
         chosen = scores + bias >= jnp.sort(scores + bias)[:, -3, None]
         gates = scores * chosen / jnp.sum(scores * chosen, -1, keepdims=True)
+        gates *= chosen.cumsum(0) <= capacity
         mixed = jnp.einsum("tn,tne->te", gates, jax.nn.gelu(jnp.einsum("td,nde->tne", x, matrices)))
         balance = 16 * jnp.sum(
             chosen.mean(0) / 3 * (scores / scores.sum(-1, keepdims=True)).mean(0)
@@ -71,7 +95,7 @@ def test_the_training_layer(device):
         return mixed + balance, bias + 1e-3 * jnp.sign(40 * 3 / 16 - chosen.sum(0))
 
     def recipe(*arrays):
-        mixed, balance, new_bias = recipes()["expert_layer"](*arrays, bias, 3)
+        mixed, balance, new_bias = recipes()["expert_layer"](*arrays, bias, 3, capacity)
         return mixed + balance, new_bias
 
     shapes = [(40, 4), (4, 16), (16, 4, 4)]
@@ -113,10 +137,74 @@ def test_batch_top_k(device):
     compare(lambda *arrays: recipes()["reconstruct_batch"](*arrays, 4), reference, *arrays)
 
 
+def largest(x, k):
+    return jnp.argsort(jnp.argsort(-x, stable=True)) < k
+
+
+@pytest.mark.parametrize(("step", "kept"), [(0, 2560), (5, 768), (10, 512), (99, 512)])
+def test_pruning_on_a_schedule(device, step, kept):
+    compare(
+        lambda x: jax.jit(recipes()["prune"])(x, step, 10, 0.8),
+        lambda x: x * largest(abs(x).ravel(), kept).reshape(x.shape),
+        LOGITS.round(1),
+    )
+
+
+def test_two_of_four(device):
+    compare(
+        recipes()["two_of_four"],
+        lambda x: x * largest(abs(x).reshape(-1, 4), 2).reshape(x.shape),
+        LOGITS.round(),
+    )
+
+
+def test_the_causal_mask(device):
+    scores, causal = LOGITS.reshape(10, 16, 16).round(), np.tri(16, dtype=bool)
+    expected = causal & largest(jnp.where(causal, scores + 0.5, -jnp.inf), 5)
+    np.testing.assert_array_equal(recipes()["causal_mask"](scores + 0.5, 5), expected)
+
+
+def test_the_top_k_activation(device):
+    compare(lambda x: recipes()["top_k_activation"](x, 7), lambda x: x * largest(x, 7), LOGITS)
+
+
+@pytest.mark.parametrize("q", [0, 0.3, 0.5, 1])
+def test_quantiles(device, q):
+    expected = np.quantile(LOGITS, q, axis=-1, method="lower")
+    np.testing.assert_array_equal(recipes()["quantile"](LOGITS, q), expected)
+
+
 def test_top_log_probabilities(device):
     compare(
         lambda x: recipes()["top_log_probabilities"](x, 5),
         lambda x: tuple(lax.top_k(jax.nn.log_softmax(x), 5)),
+        LOGITS,
+        atol=LOG_TOLERANCE,
+    )
+
+
+def among_the_best(logits, tokens):
+    """At a temperature of 0.7, among the best 9 and the token itself."""
+    kept = largest(logits, 9) | jax.nn.one_hot(tokens, 64, dtype=bool)
+    logs = jax.nn.log_softmax(jnp.where(kept, logits / 0.7, -1e9))
+    return jnp.take_along_axis(logs, tokens[..., None], -1)[..., 0]
+
+
+def test_a_servers_step_and_the_trainer_agree(device):
+    logits, settings = LOGITS.reshape(4, 10, 64), {"temperature": 0.7, "top_k": 9}
+    tokens, filtered, raw, best = recipes()["serve"](jax.random.key(0), logits, 3, **settings)
+    logs = jax.nn.log_softmax(logits)
+    assert_trees_close(best, tuple(lax.top_k(logs, 3)))
+    assert_trees_close(raw, jnp.take_along_axis(logs, tokens[..., None], -1)[..., 0])
+    trained = recipes()["kept_log_probability"](logits, tokens, **settings)
+    assert_trees_close([filtered, trained], [among_the_best(logits, tokens)] * 2, atol=1e-4)
+
+
+def test_the_trainers_log_probability(device):
+    tokens = np.argsort(-LOGITS)[np.arange(40), np.arange(40) % 12]  # Some are below the cut.
+    compare(
+        lambda x: recipes()["kept_log_probability"](x, tokens, np.full(40, 0.7), top_k=9)[:, None],
+        lambda x: among_the_best(x, tokens)[:, None],
         LOGITS,
         atol=LOG_TOLERANCE,
     )
@@ -137,6 +225,26 @@ def test_sampling_from_exactly_k(device):
     tokens = recipes()["sample_from_exactly"](jax.random.key(0), logits, 2, temperature=0.5)
     assert set(np.unique(tokens)) == {1, 2}
     assert np.mean(tokens == 1) == pytest.approx(1 / (1 + np.exp(-2)), abs=0.02)
+
+
+def drawn(name, probabilities, *settings):
+    """How often each token is drawn."""
+    logits = np.tile(np.log(np.float32(probabilities)), (4, 2000, 1))
+    tokens = recipes()[name](jax.random.key(0), logits, *settings)
+    return np.bincount(np.ravel(tokens), minlength=len(probabilities)) / tokens.size
+
+
+def test_min_p_first_tpu_inference_3213(device):
+    probabilities = [0.5, 0.3, 0.12, 0.08]
+    assert drawn("sample_with_min_p_first", probabilities, 1, 0, 0.6, 0.5).tolist() == [1, 0, 0, 0]
+    shares = drawn("sample_with_min_p_first", probabilities, 0.5, 0, 0.9, 0.3)
+    np.testing.assert_allclose(shares, [25 / 34, 9 / 34, 0, 0], rtol=0.06)
+
+
+def test_temperature_last(device):
+    """Applied first, this temperature would leave top-p one token."""
+    shares = drawn("sample_with_temperature_last", [0.5, 0.3, 0.12, 0.08], 0.5, 0, 0.6)
+    np.testing.assert_allclose(shares, [25 / 34, 9 / 34, 0, 0], rtol=0.06)
 
 
 def test_expert_choice(device):
@@ -198,8 +306,9 @@ def test_flax_layer(device):
 MATRIX = inputs.normal((64, 64), seed=2) / 8
 ON_ROWS = {  # Each takes an array of shape (..., 64).
     "expert_layer": lambda x: recipes()["expert_layer"](
-        x, MATRIX[:, :4], np.stack([MATRIX] * 4), 7 + MATRIX[0, :4], 2
+        x, MATRIX[:, :4], np.stack([MATRIX] * 4), 7 + MATRIX[0, :4], 2, x.size // 64
     )[:1],
+    "route_gemma_4": lambda x: recipes()["route_gemma_4"](x, jnp.array(MATRIX[0])),
     "sparse_attention": lambda x: [
         recipes()["sparse_attention"](
             x,
@@ -212,6 +321,8 @@ ON_ROWS = {  # Each takes an array of shape (..., 64).
     "top_log_probabilities": lambda x: recipes()["top_log_probabilities"](x, 3),
     "choose_tokens": lambda x: recipes()["choose_tokens"](x, 3),
     "reconstruct": lambda x: [recipes()["reconstruct"](x, MATRIX, jnp.array(MATRIX), 4)],
+    "two_of_four": lambda x: [recipes()["two_of_four"](x)],
+    "top_k_activation": lambda x: [recipes()["top_k_activation"](x, 3)],
     "best_tokens": best_tokens,
     "flax_layer": lambda x: [flax_layer(64, 4, 2)(x)],
 }

@@ -27,3 +27,19 @@ def test_the_sections_of_the_first_release_still_print():
     assert "| 4 × 8, 2 | 5.0 / 5.0 | 6.0 / 6.0 | 7.0 / 7.0 |" in text
     assert "| 1 × 9, 3 | 4.0 / 4.0 | 8.0 / 8.0 | 2.00 / 2.00 |" in text
     assert "| Softmax | 50.0 / 50.0 | 5.0 / 5.0 | 0.10 / 0.10 |" in text
+
+
+def test_the_summary_names_only_the_peers_that_ran():
+    forward = {name: {"summed": 4.0} for name in ("jax_topk", "torch", "lax unstable")}
+    point = {"family": "random", "shape": [4, 8, 2], "dtype": "float32", "forward": forward}
+    assert "| 40 random shapes | torch, XLA | 1.00× |" in tables(shapes=point)
+
+
+def test_the_hunt_prints_the_worst_call_first():
+    points = [
+        {"case": "fine", "times": {"jax_topk": 15.0, "plain JAX": 10.0}},
+        {"case": "cliff", "times": {"jax_topk": 32.0, "plain JAX": 99.0, "no ranges": 10.0}},
+    ]
+    text = report.markdown({**RUN, "cliffs": points})
+    assert "Of 2 calls, 1 are over a limit" in text
+    assert "| cliff | 32.0 | no ranges | 10.0 | 2.00 |\n| fine | 15.0 | plain JAX |" in text

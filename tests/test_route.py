@@ -120,6 +120,15 @@ def test_group_top_vllm_46869(route):
     assert [pick(group_top=top)[1].tolist() for top in (1, 2)] == [[0], [2]]
 
 
+def test_any_group_top_megatron_1441(route):
+    logits = logit([0.9, 0.8, 0.1, 0.05, 0.7, 0.6, 0.55, 0.5])
+    pick = partial(route, logits, 4, score="sigmoid", groups=2, kept_groups=1)
+    assert [pick(group_top=top)[1].tolist() for top in (2, 4, 9)] == [
+        [0, 1, 2, 3],
+        *[[4, 5, 6, 7]] * 2,
+    ]
+
+
 def test_groups_of_one_expert_vllm_29439(route):
     logits = inputs.normal((40, 8))
     np.testing.assert_array_equal(
@@ -157,10 +166,12 @@ VARIANTS = {
 }
 
 
-def by_hand(x, k, score="softmax", bias=0, scale=1, normalize=True):
+def by_hand(x, k, score="softmax", bias=0.0, scale=1, normalize=True):
     functions = {"softmax": jax.nn.softmax, "sigmoid": jax.nn.sigmoid}
     scores = functions.get(score, lambda x: jnp.sqrt(jax.nn.softplus(x)))(x)
-    weights, experts = reference.topk(scores, k, select_by=scores + bias)
+    weights, experts = reference.topk(
+        scores, k, select_by=scores + jnp.broadcast_to(bias, scores.shape)
+    )
     return scale * weights / (weights.sum(-1, keepdims=True) if normalize else 1), experts
 
 
@@ -240,11 +251,12 @@ def test_one_launch_each_way_and_nothing_else(name):
     assert not passes & reference.cuda_operations(step, *arrays)
 
 
-def test_results_saved_by_name_are_not_computed_again():
+@pytest.mark.parametrize("forward_mode", [False, True])
+def test_results_saved_by_name_are_not_computed_again(forward_mode):
+    route = partial(jax_topk.route, k=3, forward_mode=forward_mode, **VARIANTS["biased"])
+
     def count(policy):
-        scalar = jax.checkpoint(
-            lambda x: loss(jax_topk.route(x, 3, **VARIANTS["biased"])[0]), policy=policy
-        )
+        scalar = jax.checkpoint(lambda x: loss(route(x)[0]), policy=policy)
         return launches(jax.value_and_grad(scalar), inputs.normal((4, 12)))
 
     assert (count(SAVE_WINNERS), count(None)) == (2, 3)
@@ -263,14 +275,20 @@ def test_no_tokens(route):
         ({"groups": 4, "kept_groups": 5}, ValueError, "kept_groups must be from 1 to groups, 4"),
         ({"groups": 6, "kept_groups": 1}, ValueError, "2 experts in 1 kept groups of 2, but is 3"),
         ({"k": 0}, ValueError, "k must be from 1 to the 12 experts, but is 0"),
-        ({"group_top": 3}, ValueError, "group_top must be 1 or 2"),
+        ({"group_top": 0}, ValueError, "group_top must be at least 1"),
+        ({"experts": np.ones((2, 3))}, TypeError, "experts must be an array of integers"),
+        ({"experts": np.ones((2, 3), bool)}, TypeError, "experts must be an array of integers"),
+        ({"experts": np.ones((2, 4), int)}, ValueError, r"experts must have shape \(2, 3\)"),
+        ({"experts": np.ones(3, int)}, ValueError, r"experts must have shape \(2, 3\)"),
         (
             {"score": "tanh"},
             ValueError,
             "score must be one of 'softmax', 'sigmoid', 'sqrt_softplus'",
         ),
         ({"bias": np.ones((1, 12))}, ValueError, r"bias must have shape \(12,\).* has \(1, 12\)"),
-        ({"scale": jnp.ones(())}, TypeError, "scale must be a static number"),
+        ({"scale": np.ones(2)}, TypeError, "scale must be a static number"),
+        ({"scale": np.True_}, TypeError, "scale must be a static number"),
+        ({"scale": 10**400}, ValueError, "scale must fit in a float"),
         ({"scale": 1e39}, ValueError, "scale must be finite"),
         ({"normalize": 1}, TypeError, "normalize must be a static True or False"),
         ({"logits": np.ones(12, int)}, TypeError, "logits must be floating-point, but is int"),
@@ -279,3 +297,26 @@ def test_no_tokens(route):
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         jax_topk.route(**{"logits": np.ones((2, 12)), "k": 3, **arguments})
+
+
+@pytest.mark.parametrize("scale", [np.array(2, jnp.bfloat16)[()], np.array(2), np.int8(2), 2])
+def test_any_real_scalar_is_a_scale(scale):
+    for given in (scale, jnp.asarray(scale)):
+        assert jax_topk.route(jnp.zeros(4), 2, scale=given)[0].tolist() == [1, 1]
+
+
+def test_a_traced_scale():
+    with pytest.raises(TypeError, match="scale must be a static number, but is traced"):
+        jax.jit(lambda scale: jax_topk.route(jnp.zeros(4), 2, scale=scale))(2.0)
+
+
+def test_more_experts_than_int32_counts():
+    with pytest.raises(ValueError, match=r"axis of logits can be 2\*\*31 long"):
+        jax.eval_shape(partial(jax_topk.route, k=2), jax.ShapeDtypeStruct((2**31 + 8,), "float32"))
+
+
+@pytest.mark.parametrize("n", [24, 2048])
+def test_groups_with_64_bit_mode_on(implementation, n):
+    logits, bias = inputs.normal((5, n)), np.float32(0.1) * inputs.normal(n, seed=1)
+    with jax.enable_x64():
+        routers.check(logits, bias, implementation, k=3, groups=4, kept_groups=2)

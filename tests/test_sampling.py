@@ -59,6 +59,29 @@ def test_signalling_nans_count_as_minus_infinity(implementation, dtype, bits):
     assert cuts.tolist() == [-5, -np.inf] and tokens[0] == 1
 
 
+@pytest.mark.parametrize("n", [4, 20011])
+def test_the_log_probability_is_among_the_kept_vllm_49577(implementation, n):
+    shares, logits = np.float32([0.5, 0.3, 0.15, 0.05]), np.full((40, n), -np.inf, np.float32)
+    logits[:, :4] = np.log(shares)
+    sample = partial(jax_topk.sample, KEY, top_p=0.9, implementation=implementation)
+    tokens, logprobs = sample(logits, logprobs=True)
+    assert tokens.tolist() == sample(logits).tolist() and set(tokens.tolist()) == {0, 1, 2}
+    np.testing.assert_allclose(logprobs, np.log(shares[tokens] / 0.95), atol=1e-5)
+    assert reference.launches(partial(sample, logprobs=True), logits) == 1
+    assert not jax.grad(lambda x: sample(x, logprobs=True)[1].sum())(logits).any()
+
+
+@pytest.mark.parametrize("n", [301, 40001])
+def test_a_static_temperature_of_zero_gives_what_a_traced_one_does(implementation, n):
+    x, options = inputs.rows(16, n, "bfloat16"), {"top_k": 5, "implementation": implementation}
+
+    def greedy(temperature):
+        drawn = jax_topk.sample(KEY, x, temperature=temperature, logprobs=True, **options)
+        return jax_topk.threshold(x, temperature=temperature, **options).astype("float32"), *drawn
+
+    np.testing.assert_array_equal(greedy(0), jax.jit(greedy)(0.0))
+
+
 def test_a_k_for_each_row_vllm_14301(implementation):
     found = kept([np.arange(128)] * 3, implementation, top_k=np.array([-1, 2, 10**7]))
     assert found == [[*range(128)], [126, 127], [*range(128)]]
@@ -241,15 +264,29 @@ X = np.zeros((3, 5), np.float32)
         ({"top_k": True}, TypeError, "top_k must be an integer"),
         ({"top_p": "0.9"}, TypeError, "top_p must be a real number"),
         ({"min_p": X[:, 0] > 0}, TypeError, "min_p must be a real number"),
+        ({"temperature": 10**400}, ValueError, "temperature must fit in a float"),
+        ({"top_p": 10**400}, ValueError, "top_p must fit in a float"),
+        ({"min_p": -(10**400)}, ValueError, "min_p must fit in a float"),
         ({"temperature": None}, TypeError, "temperature must be a real number"),
         ({"temperature": X[:, :1]}, ValueError, r"temperature must broadcast to \(3,\)"),
         ({"top_k": np.ones(5, int)}, ValueError, r"top_k must broadcast to \(3,\)"),
         ({"key": 0}, TypeError, "key must come from jax.random"),
         ({"key": np.zeros(3, np.uint32)}, TypeError, r"key has shape \(3,\)"),
         ({"key": np.zeros((1, 2), np.uint32)}, ValueError, r"one for each row in shape \(3,\)"),
+        ({"logprobs": 5}, TypeError, "logprobs must be a static True or False"),
+        ({"axis_name": "model"}, ValueError, "axis_name"),
         ({"implementation": "gpu"}, ValueError, "implementation must be one of"),
     ],
 )
 def test_bad_arguments_are_named(arguments, error, message):
     with pytest.raises(error, match=message):
         jax_topk.sample(**{"key": KEY, "logits": X, **arguments})
+
+
+@pytest.mark.parametrize("dtype", [*inputs.DTYPES, "float64"])
+def test_64_bit_mode(dtype):
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        x = jnp.array([[1, 9, 2]], dtype)
+        assert jax_topk.sample(KEY, x, temperature=0.7, top_k=2, top_p=0.9, min_p=0.1).tolist() == [
+            1
+        ]

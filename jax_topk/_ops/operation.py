@@ -1,21 +1,23 @@
 """A primitive over rows. Every function shares its rules for batching, sharding and lowering."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from importlib import import_module
 from typing import Any
 
 import jax
 from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir
 
-from jax_topk._runtime import custom_call
+from jax_topk._ops.launch import launch
 from jax_topk._runtime.custom_call import Column
 from jax_topk._runtime.manifest import NoKernel
 
 Arrays = Sequence[Array]
-Launch = Callable[..., Arrays]  # `custom_call.launch`, for the call that is being lowered.
+Launch = Callable[..., Arrays]  # `launch`, for the call that is being lowered.
 ALL: list["Operation"] = []
 
 
@@ -80,7 +82,8 @@ class Operation:
             kept = equation.replace(params=params) if any(used) else None
             return [any(used)] * len(equation.invars), kept
 
-        partial_eval.dce_rules[self.primitive] = prune
+        with suppress(ImportError, AttributeError):  # JAX may drop it. Calls then write it all.
+            import_module("jax.interpreters.partial_eval").dce_rules[self.primitive] = prune
 
     def _run_eagerly(self, *operands: Array, **params: Any) -> Arrays:
         with jax.disable_jit(False):
@@ -126,8 +129,7 @@ class Operation:
 
         def on_kernels(*arrays: Array) -> Arrays:
             assert self.kernels
-            launch = partial(custom_call.launch, ctx, self.shared)
-            return self.kernels(options, launch, **_named(names, arrays))
+            return self.kernels(options, partial(launch, ctx, self.shared), **_named(names, arrays))
 
         def in_plain_jax(*arrays: Array) -> Arrays:
             return list(self.plain(options, platform, **_named(names, arrays)))

@@ -7,6 +7,7 @@ from jax_topk._plans.problem import FLOATS as FLOATS
 from jax_topk._plans.problem import MOST_IN_BLOCK as MOST_IN_BLOCK
 from jax_topk._plans.problem import Problem as Problem
 from jax_topk._plans.problem import power_of_two
+from jax_topk._plans.sort import SPARES as SPARES
 from jax_topk._plans.target import Target
 from jax_topk._runtime.manifest import NoKernel
 from jax_topk._runtime.program import Plan
@@ -43,7 +44,7 @@ def _check_supported(problem: Problem) -> None:
 def select(problem: Problem, target: Target, rows: int) -> Plan:
     """The buffers are `x`, the problem's `ranges`, `values` and `indices`.
 
-    Past `MOST_IN_BLOCK` winners, there is neither an order nor a softmax.
+    Past `MOST_IN_BLOCK` winners, there is no softmax, and an order needs the `SPARES` too.
     """
     _check_supported(problem)
     shape = rows, problem.row_bytes, problem.k
@@ -51,6 +52,14 @@ def select(problem: Problem, target: Target, rows: int) -> Plan:
     preferred = target.settings("sorted" if problem.sorted else "unsorted", *shape, **more)["try"]
     plans = (_FORWARD_FAMILIES[name].plan(problem, target, rows) for name in (*preferred, "long"))
     return next(filter(None, plans))
+
+
+def edges(problem: Problem, target: Target, rows: int) -> Plan:
+    """The buffers are `x`, the problem's `ranges`, any `ks`, and `edges`."""
+    _check_supported(problem)
+    plan = short.edges(problem, target) or cut.plan(problem, target, rows)
+    assert plan
+    return plan
 
 
 def scatter(problem: Problem, target: Target, rows: int) -> Plan:

@@ -2,8 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
-from jax_topk._plans import sort
+from jax_topk._plans import giant, sort
 from jax_topk._plans.problem import MOST_IN_BLOCK, Problem, ceil_div, last_nan
 from jax_topk._plans.target import Target
 from jax_topk._runtime.manifest import Kernel
@@ -12,6 +13,9 @@ from jax_topk._runtime.program import Arguments, Launch, Plan
 _LEAST_PART = 8192  # Elements per block of a cluster: fewer cost more in exchanges than they save.
 _LEAST_THREADS = 64
 _LEAST_SAMPLE_SHIFT = 4  # A larger sample costs more than the shorter list saves.
+# If no block has room for the whole list, a trend in the row overflows one, and costs many passes.
+# This allows for the risk: more would give up speed on even rows.
+_PASSES_IF_UNEVEN = 1.5
 
 
 @dataclass(frozen=True)
@@ -22,17 +26,44 @@ class Settings:
 
 
 def plan(problem: Problem, target: Target, rows: int) -> Plan | None:
-    settings = Settings(**target.settings("cut", rows, problem.row_bytes, problem.k))
-    if problem.k > MOST_IN_BLOCK:
-        return with_settings(problem, target, settings)
-    if settings.cluster > 2 and problem.n > 8 * _LEAST_PART and not target.has_clusters:
-        return None
     if not problem.sorted:
-        return with_settings(problem, target, settings)
+        return _unsorted(problem, target, rows)
     # The sort needs the values, and a missing winner must rank after even a NaN.
-    unsorted = replace(problem, wants_values=True, missing=last_nan(problem.smallest))
-    launches = with_settings(unsorted, target, settings).launches
-    return Plan([*launches, sort.after_cut(problem, target, rows)])
+    winners = replace(problem, wants_values=True, missing=last_nan(problem.smallest))
+    found = _unsorted(winners, target, rows)
+    return found and replace(
+        found, launches=[*found.launches, *sort.after_cut(problem, target, rows)]
+    )
+
+
+def _unsorted(problem: Problem, target: Target, rows: int) -> Plan | None:
+    settings = tuned(problem, target, rows)
+    by_teams = with_settings(problem, target, settings)
+    (launch,) = by_teams.launches
+    passes = _passes(problem, launch)
+    if giant.pays(
+        target, rows, problem.row_bytes, launch.cluster, passes, giant.launches(problem, target)
+    ):
+        return giant.plan(problem, target, rows)
+    wants_cluster = settings.cluster > 2 and problem.n > 8 * _LEAST_PART
+    long_serves = problem.k <= MOST_IN_BLOCK and not problem.edge
+    return None if wants_cluster and long_serves and not target.has_clusters else by_teams
+
+
+def _passes(problem: Problem, launch: Launch) -> float:
+    """How many times teams read their rows."""
+    arguments: Any = launch.arguments
+    if not arguments["most_listed"] or problem.has_ks:
+        return 2 + problem.element_bytes  # Histograms, a count and the writing.
+    whole = list_length(launch.kernel, problem.k, arguments["sample_shift"])
+    return 1 if whole <= arguments["capacity"] else _PASSES_IF_UNEVEN
+
+
+def tuned(problem: Problem, target: Target, rows: int) -> Settings:
+    cluster = target.wave_cluster(rows)
+    more = {"cluster": cluster, "part_bytes": problem.row_bytes // cluster}
+    rule = target.settings("cut", rows, problem.row_bytes, problem.k, **more)
+    return Settings(**{"cluster": cluster, "sample": 2048 * max(cluster, 4), **rule})
 
 
 def list_length(kernel: Kernel, k: int, shift: int) -> int:
@@ -69,7 +100,7 @@ def with_settings(problem: Problem, target: Target, settings: Settings) -> Plan:
     shifts = range(tuned_shift, min(tuned_shift, _LEAST_SAMPLE_SHIFT + cluster // 8) - 1, -1)
     widths = (settings.threads >> halvings for halvings in range(3))
     kernels = [
-        target.manifest.only("cut", problem.bits, threads=it)
+        target.manifest.only("cut_edge" if problem.edge else "cut", problem.bits, threads=it)
         for it in widths
         if it >= _LEAST_THREADS
     ]
@@ -86,8 +117,8 @@ def with_settings(problem: Problem, target: Target, settings: Settings) -> Plan:
         part = ceil_div(n, cluster) + 2 * kernel["tile"]
         capacity = min(list_length(kernel, k, shift), part, room(kernel, target))
     arguments: Arguments = {
-        **problem.selection_arguments(),
-        **({} if problem.wants_values else {"values": 0}),
+        **problem.cut_arguments(),
+        "most_listed": k if capacity else 0,
         "team_shift": cluster.bit_length() - 1,
         "capacity": capacity - capacity % kernel["capacity_step"],
         "sample_shift": shift,

@@ -18,9 +18,9 @@ _LEAST_SCRATCH_GROUP = 16  # Keeps all levels of scratch under a tenth of the in
 @dataclass(frozen=True)
 class Settings:
     threads: int
-    split: bool  # Whether a first launch spreads each row over many blocks.
     balance: float  # Groups hold about sqrt(balance * N / k): fewer maxima, more to read again.
-    headroom: float  # Lists hold this many times k: less saves shared memory, but overflows sooner.
+    split: bool = False  # Whether a first launch spreads each row over many blocks.
+    headroom: float = 2.0  # Lists hold this many times k: less saves memory, but overflows sooner.
 
 
 class _Pyramid(NamedTuple):
@@ -30,7 +30,8 @@ class _Pyramid(NamedTuple):
 
 
 def plan(problem: Problem, target: Target, rows: int) -> Plan:
-    settings = Settings(**target.settings("long", rows, problem.row_bytes, problem.k))
+    tuned = target.settings("long", rows, problem.row_bytes, problem.k)
+    settings = Settings(**{"threads": target.wave_threads(rows), **tuned})
     return with_settings(problem, target, settings)
 
 

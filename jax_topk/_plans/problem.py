@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import jax.numpy as jnp
+import numpy as np
+
 from jax_topk._runtime.manifest import Kernel
 from jax_topk._runtime.program import Arguments, Buffer
 
@@ -21,6 +24,8 @@ class Problem:
     ranges: tuple[str, ...] = ()  # Which of the buffers `starts` and `lengths` there are.
     missing: int = 0  # The bits of a missing winner's value, at the top of a signed word.
     wants_values: bool = True
+    edge: bool = False  # Whether the only result is `edges`, from which a mask follows.
+    has_ks: bool = False  # Whether the buffer `ks` has each row's k. Then `k` is a guess.
 
     @property
     def bits(self) -> int:
@@ -42,19 +47,46 @@ class Problem:
         ranges = {name: Buffer(name) if name in self.ranges else 0 for name in RANGES}
         return {**ranges, "smallest": self.smallest}
 
-    def whole_row_arguments(self) -> Arguments:
+    def selection_arguments(self) -> Arguments:
         """What every kernel that writes winners takes."""
         buffers = {name: Buffer(name) for name in ("x", "values", "indices")}
-        return {**buffers, "n": self.n, "k": self.k, "smallest": self.smallest}
+        return {
+            **buffers,
+            **self.row_arguments(),
+            "n": self.n,
+            "k": self.k,
+            "missing": self.missing,
+        }
 
-    def selection_arguments(self) -> Arguments:
-        """The same, for a kernel that can take ranges."""
-        return {**self.whole_row_arguments(), **self.row_arguments(), "missing": self.missing}
+    def edge_arguments(self) -> Arguments:
+        """What every kernel that can write edges takes."""
+        ks, edges = Buffer("ks") if self.has_ks else 0, Buffer("edges") if self.edge else 0
+        return {
+            **self.row_arguments(),
+            "x": Buffer("x"),
+            "n": self.n,
+            "k": self.k,
+            "ks": ks,
+            "edges": edges,
+        }
+
+    def cut_arguments(self) -> Arguments:
+        """For a kernel that writes either winners or edges."""
+        values = Buffer("values") if self.wants_values and not self.edge else 0
+        winners: Arguments = {"values": values, "indices": 0 if self.edge else Buffer("indices")}
+        return {**self.edge_arguments(), **winners, "missing": self.missing}
 
 
 def last_nan(smallest: bool) -> int:
     """The bits that rank last of all, at any width."""
     return 2**31 - 1 if smallest else -1
+
+
+def last_infinity(dtype: str, smallest: bool) -> int:
+    """The one that ranks last, as the kernels hold an element."""
+    infinity = np.array(np.inf, jnp.dtype(dtype)).view(f"int{FLOATS[dtype]}")
+    size = int(infinity) << (32 - FLOATS[dtype])
+    return size if smallest else size - 2**31
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -25,12 +25,21 @@ class Problem:
     @property
     def is_fused(self) -> bool:
         """A lane stands for a winner or a group, so there can be 32 of each."""
-        return self.n <= _MOST_EXPERTS and max(self.router.k, self.router.groups) <= _WARP
+        has_lanes = max(self.router.k, self.router.groups) <= _WARP
+        return has_lanes and self.n <= _MOST_EXPERTS and self.router.group_top <= 2
 
     @property
     def groups(self) -> int:
         """Groups that are all kept need no lanes of their own."""
         return self.router.groups if self.router.kept_groups < self.router.groups else 1
+
+    @property
+    def group_size(self) -> int:
+        return self.n // self.groups
+
+    def group_lanes(self, lanes: int) -> int:
+        """Of a token's: a power of two, or 0 if there are too few."""
+        return 1 << (lanes // self.groups).bit_length() >> 1
 
 
 def forward(call: Problem, target: Target, rows: int) -> Plan:
@@ -44,8 +53,8 @@ def forward(call: Problem, target: Target, rows: int) -> Plan:
 
 
 def _tile_cost(kernel: Kernel) -> int:
-    """About n log² k, as for a sorting network."""
-    return kernel["n"] * (2 + kernel["k"].bit_length() ** 2)
+    """About n log² k, as for a sorting network, and a little for each lane."""
+    return kernel["n"] * (2 + kernel["k"].bit_length() ** 2) + 64 * kernel["lanes"]
 
 
 def _best(launches: Iterable[Launch], cost: Callable[[Kernel], int]) -> Launch | None:
@@ -55,25 +64,20 @@ def _best(launches: Iterable[Launch], cost: Callable[[Kernel], int]) -> Launch |
 
 
 def _tile_serves(kernel: Kernel, call: Problem) -> bool:
-    lanes, rest = divmod(call.n // call.groups, kernel["n"] // kernel["lanes"])  # Of a group.
-    groups_fit = call.groups == 1 or (not rest and lanes.bit_count() == 1)
-    fits = call.n <= kernel["n"] and call.router.k <= kernel["k"] and call.n % _QUAD == 0
-    needs_whole_row = call.router.score == "softmax" and not call.router.ranks_logits(call.has_bias)
-    return fits and groups_fit and not needs_whole_row
+    """Where it would be mostly padding, a warp does less."""
+    seats = call.group_lanes(kernel["lanes"]) * kernel["n"] // kernel["lanes"]
+    fits = call.group_size <= seats and call.router.k <= kernel["k"]
+    return fits and kernel["n"] <= max(4 * call.n, _WARP * _QUAD)
 
 
 def with_tiles(call: Problem, kernel: Kernel) -> Launch:
-    grouped = call.n // call.groups * kernel["lanes"] // kernel["n"]
-    lanes = kernel["lanes"] if call.groups == 1 else grouped
-    return Launch(kernel, _arguments(call, kernel, lanes), kernel["rows_per_block"])
+    return Launch(kernel, _arguments(call, kernel, kernel["lanes"]), kernel["rows_per_block"])
 
 
 def with_warps(call: Problem, target: Target) -> Launch:
-    lanes, size = 1 << (_WARP // call.groups).bit_length() - 1, call.n // call.groups  # Of a group.
-    share = ceil_div(size, lanes * _QUAD) * _QUAD
-    sizes = {"group_size": size, "share": share}
+    share = ceil_div(call.group_size, call.group_lanes(_WARP) * _QUAD) * _QUAD
     launches = (
-        Launch(it, {**_arguments(call, it, lanes), **sizes}, it["rows_per_block"])
+        Launch(it, {**_arguments(call, it, _WARP), "share": share}, it["rows_per_block"])
         for it in target.manifest.find("route_warp", 32)
         if it["share"] >= share
     )
@@ -83,7 +87,7 @@ def with_warps(call: Problem, target: Target) -> Launch:
     return best
 
 
-def _arguments(call: Problem, kernel: Kernel, group_lanes: int) -> Arguments:
+def _arguments(call: Problem, kernel: Kernel, lanes: int) -> Arguments:
     router = call.router
     return {
         **{name: Buffer(name) for name in ("logits", "weights", "experts")},
@@ -100,7 +104,8 @@ def _arguments(call: Problem, kernel: Kernel, group_lanes: int) -> Arguments:
         "groups": call.groups,
         "kept_groups": min(router.kept_groups, call.groups),
         "group_top": router.group_top,
-        "group_shift": group_lanes.bit_length() - 1,
+        "group_shift": call.group_lanes(lanes).bit_length() - 1,
+        "group_size": call.group_size,
     }
 
 

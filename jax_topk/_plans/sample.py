@@ -1,25 +1,40 @@
-"""Plans for kernels/sample: one launch, with a block or a cluster for each row."""
+"""Plans for kernels/sample: from a few lanes for each row to the whole GPU for a few rows."""
 
 import bisect
 from collections.abc import Sequence
 
-from jax_topk._plans import cut
-from jax_topk._plans.problem import FLOATS
+from jax_topk._plans import cut, giant
+from jax_topk._plans.problem import FLOATS, Problem, last_infinity
 from jax_topk._plans.target import Target
 from jax_topk._runtime.manifest import NoKernel
-from jax_topk._runtime.program import Arguments, Buffer, Launch, Plan
+from jax_topk._runtime.program import ROWS, SCRATCH, Arguments, Buffer, Launch, Plan
 
-_OPTIONAL = "temperature", "top_k", "top_p", "min_p", "bits"
+_OPTIONAL = "temperature", "top_k", "top_p", "min_p", "bits", "logprobs"
 _LEAST_LISTED = 100  # A list always serves this k. More would need a larger sample.
+_WEIGHING_BYTES = 4  # A block reads this many in the time that it takes to weigh one logit.
 
 
 def plan(dtype: str, n: int, given: Sequence[str], target: Target, rows: int) -> Plan:
-    """The buffers are `x`, those of the settings and `bits` that are `given`, and `result`."""
+    """The buffers are `x`, `result`, and whichever settings, `bits` and `logprobs` are `given`."""
     if dtype not in FLOATS:
         raise NoKernel(f"the sampler's kernels take up to 32 bits, but the dtype is {dtype}")
+    return _short(dtype, n, given, target) or _long(dtype, n, given, target, rows)
+
+
+def _long(dtype: str, n: int, given: Sequence[str], target: Target, rows: int) -> Plan:
     kernel = target.manifest.only("sample", FLOATS[dtype], dtype=dtype)
     settings = target.settings("sample", rows, n * FLOATS[dtype] // 8, 1)
     cluster = cut.team_size(settings["cluster"], n, target)
+    problem = Problem(dtype, n, 1, has_ks=True)
+    weighings = (2 + 3 * ("top_p" in given)) * _WEIGHING_BYTES / problem.element_bytes
+    passes = 2 if "top_k" in given else weighings  # Most rows with a top_k take a list.
+    launches = (
+        3
+        + FLOATS[dtype] // 8 * ("top_p" in given)
+        + giant.launches(problem, target) * ("top_k" in given)
+    )
+    if giant.pays(target, rows, problem.row_bytes, cluster, passes, launches):
+        return _giant(problem, given, target, rows)
     capacity = kernel["capacity"]
 
     def most_listed(shift: int) -> int:
@@ -30,12 +45,53 @@ def plan(dtype: str, n: int, given: Sequence[str], target: Target, rows: int) ->
     shifts = range(cut.sample_shift(n, settings["sample"]), 0, -1)
     shift = next(it for it in shifts if cut.list_length(kernel, _LEAST_LISTED, it) <= capacity)
     arguments: Arguments = {
-        **{name: Buffer(name) if name in given else 0 for name in _OPTIONAL},
-        "x": Buffer("x"),
-        "result": Buffer("result"),
-        "n": n,
+        **_operands(n, given),
         "team_shift": cluster.bit_length() - 1,
         "sample_shift": shift,
         "most_listed": most_listed(shift),
     }
     return Plan([Launch(kernel, arguments, blocks_per_row=cluster, cluster=cluster)])
+
+
+def _operands(n: int, given: Sequence[str]) -> Arguments:
+    optional: Arguments = {name: Buffer(name) if name in given else 0 for name in _OPTIONAL}
+    return {**optional, "x": Buffer("x"), "result": Buffer("result"), "n": n}
+
+
+def _short(dtype: str, n: int, given: Sequence[str], target: Target) -> Plan | None:
+    fitting = [it for it in target.manifest.find("sample_short", 32) if it["n"] >= n]
+    if not fitting:
+        return None
+    kernel = min(fitting, key=lambda it: it["n"])
+    arguments: Arguments = {**_operands(n, given), "rows": ROWS, "dtype": kernel["dtypes"][dtype]}
+    return Plan([Launch(kernel, arguments, kernel["rows_per_block"])])
+
+
+def _giant(problem: Problem, given: Sequence[str], target: Target, rows: int) -> Plan:
+    kernel = target.manifest.only("sample_giant", problem.bits, dtype=problem.dtype)
+    spread = giant.Spread.of(problem, target, rows, kernel["ledger_bytes"])
+    only_top_k = "top_k" in given and not {"top_p", "min_p", "bits"}.intersection(given)
+    turns = kernel["turns"] if "top_p" in given else 0
+
+    def launch(step: str, blocks: int, turn: int = 0) -> Launch:
+        arguments: Arguments = {
+            **_operands(problem.n, given),
+            "scratch": SCRATCH,
+            "scratch_pitch": spread.scratch_bytes,
+            "team_shift": blocks.bit_length() - 1,
+            "part_shift": spread.parts.bit_length() - 1,
+            "step": kernel["steps"][step],
+            "turn": turn,
+            "only_top_k": only_top_k,
+        }
+        return Launch(kernel, arguments, blocks_per_row=blocks)
+
+    infinity = last_infinity(problem.dtype, smallest=True) >> (32 - problem.bits)
+    launches = [
+        launch("peak", 1 if only_top_k else spread.parts),
+        *(spread.search(ceiling=infinity) if "top_k" in given else ()),
+        *(launch("weigh", spread.parts, turn) for turn in range(turns)),
+        *([] if only_top_k else [launch("add_up", spread.parts, turns)]),
+        launch("pick", 1, turns),
+    ]
+    return Plan(launches, spread.scratch_bytes)

@@ -1,20 +1,49 @@
-"""Plans for kernels/sort: a block per row, on x itself or on the winners that a cut has written."""
+"""Plans for kernels/sort, on x itself or on the winners that a cut has written."""
 
-from jax_topk._plans.problem import Problem, power_of_two
+from dataclasses import replace
+
+from jax_topk._plans.problem import MOST_IN_BLOCK, Problem, ceil_div, last_nan, power_of_two
 from jax_topk._plans.target import Target
 from jax_topk._runtime.manifest import Kernel
 from jax_topk._runtime.program import Arguments, Buffer, Launch, Plan
 
+_WAYS_SHIFT = 2  # A merge joins 2**2 runs: more search longer, and fewer take more launches.
+_RESULTS, SPARES = ("values", "indices"), ("spare_values", "spare_indices")
+
 
 def plan(problem: Problem, target: Target, rows: int) -> Plan | None:
     """Sorts whole rows."""
-    if problem.ranges:
+    count = max(problem.n, problem.k)
+    if count > MOST_IN_BLOCK:
         return None
-    return Plan([with_kernel(problem, _kernel(problem.bits, problem.n, target, rows), whole=True)])
+    return Plan([with_kernel(problem, _kernel(problem.bits, count, target, rows), whole=True)])
 
 
-def after_cut(problem: Problem, target: Target, rows: int) -> Launch:
-    return with_kernel(problem, _kernel(problem.bits, problem.k, target, rows), whole=False)
+def after_cut(problem: Problem, target: Target, rows: int) -> list[Launch]:
+    """Past `MOST_IN_BLOCK` winners, merges follow, which go to the `SPARES` and back."""
+    k = problem.k
+    if k <= MOST_IN_BLOCK:
+        return [with_kernel(problem, _kernel(problem.bits, k, target, rows), whole=False)]
+
+    def shifts(run: int) -> range:
+        return range(run.bit_length() - 1, (k - 1).bit_length(), _WAYS_SHIFT)
+
+    run = min(MOST_IN_BLOCK // 2, MOST_IN_BLOCK, key=lambda it: len(shifts(it)))
+    turns = [(_RESULTS, SPARES)[left % 2] for left in range(len(shifts(run)), -1, -1)]
+    kernel = _kernel(problem.bits, run, target, rows * ceil_div(k, run))
+    unfinished = replace(problem, missing=last_nan(problem.smallest))
+    first = with_kernel(unfinished, kernel, whole=False)
+    first = replace(first, arguments={**first.arguments, **_buffers(_RESULTS, turns[0])})
+    problems = [*[unfinished] * (len(shifts(run)) - 1), problem]
+    merges = (
+        _merge(problems[i], target, shift, _buffers(*turns[i : i + 2]))
+        for i, shift in enumerate(shifts(run))
+    )
+    return [first, *merges]
+
+
+def _buffers(source: tuple[str, str], result: tuple[str, str]) -> Arguments:
+    return dict(zip(("x", "x_indices", *_RESULTS), map(Buffer, source + result), strict=True))
 
 
 def _kernel(bits: int, count: int, target: Target, rows: int) -> Kernel:
@@ -26,11 +55,26 @@ def _kernel(bits: int, count: int, target: Target, rows: int) -> Kernel:
 
 
 def with_kernel(problem: Problem, kernel: Kernel, whole: bool) -> Launch:
+    runs = ceil_div(problem.k, kernel["slots"])
     arguments: Arguments = {
         **problem.selection_arguments(),
-        "x": Buffer("x" if whole else "values"),
-        "x_indices": 0 if whole else Buffer("indices"),
-        "count": problem.n if whole else problem.k,
+        **({"x_indices": 0} if whole else _buffers(_RESULTS, _RESULTS)),
+        "runs": runs,
         "softmax": problem.softmax_code(kernel),
     }
-    return Launch(kernel, arguments)
+    return Launch(kernel, arguments, blocks_per_row=runs)
+
+
+def _merge(problem: Problem, target: Target, run_shift: int, buffers: Arguments) -> Launch:
+    kernel = target.manifest.only("merge", problem.bits)
+    blocks = ceil_div(problem.k, kernel["winners_per_block"])
+    arguments: Arguments = {
+        **buffers,
+        "k": problem.k,
+        "smallest": problem.smallest,
+        "missing": problem.selection_arguments()["missing"],
+        "run_shift": run_shift,
+        "ways": 2**_WAYS_SHIFT,
+        "blocks_per_row": blocks,
+    }
+    return Launch(kernel, arguments, blocks_per_row=blocks)

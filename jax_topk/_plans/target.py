@@ -1,15 +1,19 @@
 """What a planner plans for: an architecture's limits and tuning data, and a range of row counts."""
 
-import math
 import tomllib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from jax_topk._plans.problem import ceil_div, power_of_two
 from jax_topk._runtime.manifest import Manifest
 from jax_topk._runtime.program import ANY_ROWS, Plan, Plans
+
+_SM_THREADS = 1024  # Resident, at the 64 registers that the kernels for long rows may use.
+_LEAST_THREADS = 64
+_CLUSTER_SHARE = 0.8  # Of the multiprocessors. A cluster keeps to one group, so some are left over.
 
 
 @cache
@@ -22,7 +26,7 @@ def _tuning(arch: str) -> dict[str, Any]:
 class Target:
     manifest: Manifest
     arch: str
-    most_cluster: int = 8  # If the architecture has clusters at all.
+    most_cluster: int = 16  # If the architecture has clusters at all.
 
     @property
     def shared_bytes(self) -> int:
@@ -37,6 +41,21 @@ class Target:
     def multiprocessors(self) -> int:
         return _tuning(self.arch)["multiprocessors"]
 
+    @property
+    def rates(self) -> dict[str, float]:
+        return _tuning(self.arch)["rates"]
+
+    def wave_threads(self, rows: int) -> int:
+        """The widest block at which every row's is resident at once."""
+        return max(
+            _SM_THREADS // power_of_two(ceil_div(rows, self.multiprocessors)), _LEAST_THREADS
+        )
+
+    def wave_cluster(self, rows: int) -> int:
+        """The largest cluster at which every block has a multiprocessor to itself."""
+        fitting = (it for it in (16, 8, 4) if rows * it <= _CLUSTER_SHARE * self.multiprocessors)
+        return next(fitting, 2 if 2 * rows <= self.multiprocessors else 1)
+
     def settings(
         self, family: str, rows: int, row_bytes: int, k: int, **more: int
     ) -> dict[str, Any]:
@@ -48,13 +67,10 @@ class Target:
             "k": k,
             **more,
         }
-        return next(
-            {name: value for name, value in rule.items() if name != "up_to"}
-            for rule in _tuning(self.arch)[family]
-            if all(
-                size <= rule.get("up_to", {}).get(name, math.inf) for name, size in shape.items()
-            )
-        )
+        for rule in _tuning(self.arch)[family]:
+            if all(shape[name] <= limit for name, limit in rule.get("up_to", {}).items()):
+                return {name: value for name, value in rule.items() if name != "up_to"}
+        raise AssertionError("unreachable: the last rule has no limits")
 
 
 def by_row_count(
@@ -70,6 +86,16 @@ def by_row_count(
                 middle = (rows + further) // 2
                 same = planner(target, middle) == plan
                 rows, further = (middle, further) if same else (rows, middle)
-            plans[rows], plan = plan, planner(target, further)
+            plans[rows], plan = _for_any_gpu(planner, target, rows), planner(target, further)
         rows = further
-    return {**plans, ANY_ROWS: plan}
+    return {**plans, ANY_ROWS: _for_any_gpu(planner, target, rows)}
+
+
+def _for_any_gpu(planner: Callable[[Target, int], Plan], target: Target, rows: int) -> Plan:
+    """Only the driver knows how large a cluster fits, so the bridge gets a plan for each size."""
+    plan = planner(target, rows)
+    cluster = max(launch.cluster for launch in plan.launches)
+    if not 1 < cluster <= target.most_cluster:
+        return plan
+    smaller = replace(target, most_cluster=cluster // 2)
+    return replace(plan, otherwise=_for_any_gpu(planner, smaller, rows))

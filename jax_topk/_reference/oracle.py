@@ -96,6 +96,20 @@ def check_ranges(
         np.testing.assert_array_equal(wide(values[real:]), missing, "a missing winner has a value")
 
 
+def check_mask(
+    x: Array, k: Any, mask: Any, starts: Any = 0, lengths: Any = 2**32, smallest: bool = False
+) -> None:
+    """For a 2-D x. The integers are scalars, or have an entry for each row."""
+    expected, given = (
+        np.zeros(x.shape, bool),
+        (np.broadcast_to(it, len(x)) for it in (k, starts, lengths)),
+    )
+    for row, winners, count, start, length in zip(x, expected, *given, strict=True):
+        part = slice(max(int(start), 0), max(int(start) + int(length), 0))
+        winners[part][indices(row[part], max(int(count), 0), smallest)] = True
+    np.testing.assert_array_equal(mask, expected, "the masks differ", strict=True)
+
+
 def in_order(x: Array, result: tuple[Any, Any], smallest: bool = False) -> tuple[Array, Array]:
     """An unsorted result as the sorted call would give it. Missing winners stay where they are."""
     values, winners = (np.array(array).reshape(-1, array.shape[-1]) for array in result)

@@ -45,7 +45,7 @@ def topk_in_ranges(
     The values of missing winners are left to `finish`.
     """
     bits = _pad(_bits.encode(x), max(k - x.shape[-1], 0), 0)
-    columns = jnp.arange(bits.shape[-1], dtype=jnp.int32)
+    columns = places_in_row(bits)
     moved = gather(bits, jnp.where(columns < length, columns + first, -1), gaps=True)
     last = jnp.iinfo(bits.dtype).max if smallest else -1
     padded = lax.bitcast_convert_type(
@@ -54,6 +54,11 @@ def topk_in_ranges(
     values, places = topk(padded, k, smallest, platform)
     indices = jnp.where(places < length, places + first, -1)
     return _bits.decode(_bits.encode(values), x.dtype), indices
+
+
+def places_in_row(x: Array) -> Array:
+    """0, 1, 2 and so on, with as many axes as x."""
+    return lax.broadcasted_iota(jnp.int32, (*[1] * (x.ndim - 1), x.shape[-1]), x.ndim - 1)
 
 
 def _topk_as(bits: Array, k: int, dtype: jax.typing.DTypeLike) -> tuple[Array, Array]:

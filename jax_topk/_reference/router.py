@@ -45,14 +45,16 @@ def choose(
             if router.score == "softmax"
             else _lifted(router.score, ranking, 0.0)
         )
-        ranking = ranking if bias is None else ranking + bias
+        ranking = ranking if bias is None else ranking + lax.broadcast_to_rank(bias, ranking.ndim)
     if router.kept_groups == router.groups:
         return best(ranking, router.k)
     grouped = ranking.reshape(
         *ranking.shape[:-1], router.groups, ranking.shape[-1] // router.groups
     )
     values = plain.gather(grouped, best(grouped, router.group_top)).sum(axis=-1)
-    kept = (best(values, router.kept_groups)[..., None] == jnp.arange(router.groups)).any(axis=-2)
+    kept = (
+        best(values, router.kept_groups)[..., None] == plain.places_in_row(values[..., None, :])
+    ).any(axis=-2)
     # In bits, so that the dropped groups rank below even -inf, and the others above them.
     bits = lax.bitcast_convert_type(grouped, jnp.int32)
     bits = jnp.where(kept[..., None], jnp.where(bits == -1, -2, bits), -1)
@@ -73,19 +75,24 @@ def _lifted(score: str, x: Array, offset: Array | float) -> Array:
     return jnp.where(tiny, jnp.exp((jnp.where(tiny, x, offset) - offset) / 2), root)
 
 
-def weights(router: Router, chosen: Array, logits: Array | None) -> Array:
-    """Of the chosen logits, in float32. Only a dense router needs all the `logits`."""
+def weights(
+    router: Router, chosen: Array, logits: Array | None, counted: Array | None = None
+) -> Array:
+    """Of the chosen logits, in float32. Only a dense router needs all the `logits`.
+
+    Those that are not `counted` must be -inf, and stay out of the sum.
+    """
     chosen = jnp.where(chosen == -jnp.inf, jnp.finfo(jnp.float32).min, chosen)
     if logits is not None and router.is_dense:
         wide = logits.astype(jnp.float32)
         peak = lax.stop_gradient(wide.max(axis=-1, keepdims=True))
         shares = jnp.exp(chosen - peak) / jnp.exp(wide - peak).sum(axis=-1, keepdims=True)
     elif router.score == "softmax":
-        shares = jax.nn.softmax(chosen)
+        shares = jax.nn.softmax(chosen, where=counted)
     elif router.normalize:  # Relative to the largest, so that no sum underflows.
         peak = lax.stop_gradient(chosen.max(axis=-1, keepdims=True))
         lifted = _lifted(router.score, chosen, jnp.minimum(peak, 0))
-        shares = lifted / lifted.sum(axis=-1, keepdims=True)
+        shares = lifted / lifted.sum(axis=-1, keepdims=True, where=counted)
     else:
         shares = _lifted(router.score, chosen, 0.0)
     return shares * jnp.float32(router.scale)

@@ -45,9 +45,12 @@ def experts(router: Router, logits: Array, bias: Array | None) -> tuple[Array, A
 
 
 def weights(router: Router, logits: Array, chosen: Array) -> Array:
-    logs = np.take_along_axis(_log_scores(router, logits.astype(np.float64)), chosen, axis=-1)
+    """An expert that is out of range has none."""
+    real = (chosen >= 0) & (chosen < logits.shape[-1])
+    logs = np.take_along_axis(_log_scores(router, logits.astype(np.float64)), chosen * real, -1)
+    logs = np.where(real, logs, -np.inf)
     if router.normalize:
-        logs = logs - np.logaddexp.reduce(logs, axis=-1, keepdims=True)
+        logs = logs - np.where(real, np.logaddexp.reduce(logs, axis=-1, keepdims=True), 0)
     return router.scale * np.exp(logs)
 
 
@@ -56,7 +59,8 @@ def gradient(router: Router, logits: Array, chosen: Array, cotangent: Array) -> 
     pulls, dense = cotangent * found, np.zeros(logits.shape)
     if router.normalize:
         pulls = pulls - found / router.scale * pulls.sum(axis=-1, keepdims=True)
-    np.put_along_axis(dense, chosen, pulls, axis=-1)
+    rows = np.indices(chosen.shape, sparse=True)[:-1]
+    np.add.at(dense, (*rows, chosen.clip(0, x.shape[-1] - 1)), pulls)
     if router.score == "softmax":
         drag = dense.sum(axis=-1, keepdims=True) if router.is_dense else 0
         return dense - np.exp(_log_scores(router, x)) * drag
@@ -66,14 +70,19 @@ def gradient(router: Router, logits: Array, chosen: Array, cotangent: Array) -> 
 
 
 def check(
-    router: Router, logits: Array, bias: Array | None, results: Any, cotangent: Array
+    router: Router,
+    logits: Array,
+    bias: Array | None,
+    results: Any,
+    cotangent: Array,
+    given: Any = None,
 ) -> float:
     """Raises AssertionError unless `results` are the weights, the experts and the gradient.
 
     Returns the share of tokens whose experts differ because of a near tie.
     """
     found, chosen, dense = map(np.asarray, results)
-    expected, doubtful = experts(router, logits, bias)
+    expected, doubtful = experts(router, logits, bias) if given is None else (given, np.False_)
     differs = (chosen != expected).any(axis=-1)
     np.testing.assert_equal(np.count_nonzero(differs & ~doubtful), 0, "the experts differ")
     np.testing.assert_equal(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_topk import _bits
+from jax_topk._reference.plain import places_in_row
 
 
 class Settings(NamedTuple):
@@ -19,14 +20,22 @@ class Settings(NamedTuple):
     top_p: Any = None
     min_p: Any = None
 
+    @property
+    def greedy(self) -> Any:
+        return self.temperature is not None and ~(self.temperature > 0)
+
 
 def over_rows(function: Callable[..., Array], axes: int) -> Callable[..., Array]:
     return over_rows(jax.vmap(function), axes - 1) if axes else function
 
 
+def _without_nans(x: Array) -> Array:
+    return jnp.where(jnp.isnan(x), -jnp.inf, x)
+
+
 def _keys(x: Array) -> Array:
     """A NaN counts as -inf, and the two zeros share a key."""
-    keys = _bits.ordered(_bits.encode(jnp.where(jnp.isnan(x), -jnp.inf, x)))
+    keys = _bits.ordered(_bits.encode(_without_nans(x)))
     return jnp.where(keys == -1, 0, keys)
 
 
@@ -39,28 +48,24 @@ class _Row(NamedTuple):
     def peak(self) -> Array:
         return self.keys.max(-1, keepdims=True)
 
-    @property
-    def greedy(self) -> Any:
-        return self.settings.temperature is not None and ~(self.settings.temperature > 0)
-
     def logits(self, keys: Array) -> Array:
         return _bits.decode(_bits.ordered(keys), self.dtype)
 
     def depth(self, keys: Array) -> Array:
         """The natural logarithm of how much less likely they are than the peak."""
-        wide = jnp.promote_types(self.dtype, jnp.float32)
+        wide = jnp.float64 if self.dtype == jnp.float64 else jnp.float32
         peak, logits = (self.logits(it).astype(wide) for it in (self.peak, keys))
         if (temperature := self.settings.temperature) is None:
             gap = peak - logits
         else:  # Near the top of float32, the gap could overflow and a reciprocal be flushed.
-            shrink = jnp.where(temperature > 1, 2.0**-32, 1.0)
-            divisor = jnp.clip(shrink * temperature, 2.0**-126, 2.0**126)
+            shrink = jnp.where(temperature > 1, 2.0**-32, 1.0).astype(wide)
+            divisor = jnp.clip(shrink * temperature.astype(wide), 2.0**-126, 2.0**126)
             gap = (shrink * peak - shrink * logits) / divisor
         return jnp.where(keys == self.peak, 0, gap).astype(jnp.float32)
 
     def kept(self) -> Array:
         _, k, p, min_p = self.settings
-        kept = ~jnp.asarray(self.greedy) | (self.keys == self.peak)
+        kept = ~jnp.asarray(self.settings.greedy) | (self.keys == self.peak)
         if k is not None or p is not None:
             kept &= self.keys >= self._floor(jnp.flip(lax.sort(self.keys, is_stable=False), -1))
         if min_p is not None:
@@ -73,7 +78,9 @@ class _Row(NamedTuple):
         (_, k, p, _), floor = self.settings, ranked[..., -1:]
         if k is not None:
             rank = jnp.where((k > 0) & (k < ranked.shape[-1]), k, ranked.shape[-1]) - 1
-            floor = jnp.take_along_axis(ranked, rank, -1)
+            floor = jnp.where(places_in_row(ranked) <= rank, ranked, self.peak).min(
+                -1, keepdims=True
+            )
         if p is not None:
             masses = jnp.where(ranked >= floor, jnp.exp(-self.depth(ranked)), 0)
             rest = lax.associative_scan(jnp.add, masses, reverse=True, axis=masses.ndim - 1)
@@ -88,14 +95,38 @@ def cut(x: Array, settings: Settings) -> Array:
     return row.logits(jnp.where(row.kept(), row.keys, row.peak).min(-1, keepdims=True))
 
 
-def draw(x: Array, settings: Settings, bits: Array) -> Array:
-    """A float32 running sum would round rare tokens away, so each token gets its own noise."""
+def draw(x: Array, settings: Settings, bits: Array) -> list[Array]:
+    """The token and its log-probability.
+
+    A float32 running sum would round rare tokens away, so each token gets its own noise.
+    """
 
     def one(words: Array, logits: Array) -> Array:
         key = jax.random.wrap_key_data(words, impl="threefry2x32")
         return jax.random.categorical(key, logits, mode="high")
 
     row = _Row(_keys(x), x.dtype, settings)
-    drawn = over_rows(one, x.ndim - 1)(bits, jnp.where(row.kept(), -row.depth(row.keys), -math.inf))
-    best = row.keys.argmax(-1, keepdims=True)
-    return jnp.where(row.greedy, best, drawn[..., None]).astype(jnp.int32)
+    logits = jnp.where(row.kept(), -row.depth(row.keys), -math.inf)
+    drawn = over_rows(one, x.ndim - 1)(bits, logits)[..., None]
+    logprob = jnp.take_along_axis(logits, drawn, -1) - jnp.log(
+        jnp.exp(logits).sum(-1, keepdims=True)
+    )
+    token = jnp.where(settings.greedy, row.keys.argmax(-1, keepdims=True), drawn)
+    return [token.astype(jnp.int32), jnp.where(settings.greedy, 0, logprob)]
+
+
+def _comparable(x: Array, platform: str | None) -> Array:
+    """A GPU flushes no floats, and compares them faster than it makes keys."""
+    return _without_nans(x) if platform == "cuda" else _keys(x)
+
+
+def unfiltered_cut(x: Array, platform: str | None, greedy: Any) -> Array:
+    """The highest logit of a greedy row, and the lowest of any other."""
+    ranked = _comparable(x, platform)
+    end = jnp.where(greedy, ranked.max(-1, keepdims=True), ranked.min(-1, keepdims=True))
+    return end if platform == "cuda" else _bits.decode(_bits.ordered(end), x.dtype)
+
+
+def greedy_draw(x: Array, platform: str | None) -> list[Array]:
+    token = lax.argmax(_comparable(x, platform), x.ndim - 1, jnp.int32)[..., None]
+    return [token, jnp.zeros_like(token, jnp.float32)]

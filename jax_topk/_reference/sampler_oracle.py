@@ -8,6 +8,7 @@ from jax_topk._reference.oracle import wide
 from jax_topk._reference.sampler import Settings
 
 MASS_TOLERANCE = 1e-5
+LOGPROB_TOLERANCE = 1e-4
 _DEPTH_TOLERANCE = 1e-5  # Of the logarithm that min-p compares.
 
 
@@ -48,9 +49,9 @@ def probabilities(row: Any, settings: Settings) -> Any:
     return weights / weights.sum()
 
 
-def check(x: Any, settings: Settings, cuts: Any, tokens: Any) -> None:
+def check(x: Any, settings: Settings, cuts: Any, tokens: Any, logprobs: Any = None) -> None:
     """For a 2-D x, and settings that are None or have an entry for each row."""
-    cuts, tokens = _as_float64(cuts), np.asarray(tokens)
+    cuts, tokens, found = _as_float64(cuts), np.asarray(tokens), np.asarray(logprobs)
     for i, row in enumerate(_as_float64(x)):
         mine = Settings(*(None if it is None else np.asarray(it)[i] for it in settings))
         lowest, highest = (cut(row, mine, error) for error in (1, -1))
@@ -60,3 +61,8 @@ def check(x: Any, settings: Settings, cuts: Any, tokens: Any) -> None:
         allowed = (row >= cuts[i]) & ((row > -np.inf) | (row.max() == -np.inf))
         if tokens[i] not in ([row.argmax()] if greedy else np.flatnonzero(allowed)):
             raise AssertionError(f"row {i}, {mine}: token {tokens[i]} may not be drawn")
+        if logprobs is not None:
+            logs = _log_weights(row, 1.0 if greedy else float(mine.temperature or 1))
+            exact = 0 if greedy else logs[tokens[i]] - np.log(np.exp(logs[row >= cuts[i]]).sum())
+            if not (abs(found[i] - exact) <= LOGPROB_TOLERANCE and found[i] <= 0):
+                raise AssertionError(f"row {i}, {mine}: log-probability {found[i]}, not {exact}")

@@ -1,7 +1,6 @@
-"""Plans an operation for every GPU and row count that it may meet, and emits the custom call."""
+"""The custom call that carries a program, with its barriers and its sharding rule."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +10,8 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jax_topk._plans.target import Target, by_row_count
-from jax_topk._runtime import bridge, gpus, manifest, program
-from jax_topk._runtime.program import SCRATCH, Layout, Plan, Plans
-
-_MOST_ROWS = 2**32  # No plan changes beyond it.
+from jax_topk._runtime import bridge, program
+from jax_topk._runtime.program import SCRATCH, Layout, Plans
 
 
 class Column(NamedTuple):
@@ -31,19 +27,17 @@ class Column(NamedTuple):
         return aval.update(dtype=jnp.dtype(self.dtype), weak_type=False) if self.dtype else aval
 
 
-def launch(
-    ctx: mlir.LoweringRuleContext,
+def emit(
+    variants: Mapping[str, Plans],
+    arrays: Mapping[str, Array],
     shared: Sequence[str],
-    planner: Callable[[Target, int], Plan],
     results: Sequence[Column],
-    **operands: Array | None,
 ) -> Sequence[Array]:
-    """While lowering: runs `planner(target, rows)` on the operands, or raises `NoKernel`."""
-    arrays = {name: array for name, array in operands.items() if array is not None}
+    """Runs each architecture's plans on the operands, or raises `NoKernel`."""
     first = jax.typeof(next(iter(arrays.values())))
-    variants = _variants(ctx, planner, first)
     bridge.check_loaded()
-    scratch = max(plan.scratch_bytes for plans in variants.values() for plan in plans.values())
+    choices = (it for plans in variants.values() for plan in plans.values() for it in plan.choices)
+    scratch = max(plan.scratch_bytes for plan in choices)
     columns = [*results, Column(SCRATCH.name, scratch, jnp.uint8)] if scratch else results
     types = {**arrays, **{column.name: column.beside(first) for column in columns}}
     buffers = {
@@ -54,36 +48,12 @@ def launch(
     units = tuple(range(3 - first.ndim)) if arrays.keys() & shared else ()
     inputs = [it if name in shared else lax.expand_dims(it, units) for name, it in arrays.items()]
     # Without the barriers, XLA passes views into larger arrays, which can be misaligned or overlap.
+    # Each array has its own, because XLA warns about results that share one.
     inputs = [lax.optimization_barrier(array) for array in inputs]
     outputs = _call_p.bind(
         *inputs, columns=tuple(columns), program=program.encode(buffers, variants)
     )
-    return [lax.squeeze(it, units) for it in lax.optimization_barrier(outputs)[: len(results)]]
-
-
-def _variants(ctx: Any, planner: Callable[[Target, int], Plan], first: Any) -> dict[str, Plans]:
-    """An export may be loaded on any GPU, and its rows may be sharded later."""
-    built, context = manifest.installed(), ctx.module_context
-    if context.lowering_parameters.for_export:
-        archs, devices, cluster = list(built.architectures), _MOST_ROWS, gpus.most_cluster([])
-    else:
-        candidates = gpus.candidates(first.sharding.mesh)
-        archs, cluster = gpus.architectures(built, candidates), gpus.most_cluster(candidates)
-        devices = _partitioned_over(context.axis_context)
-    rows = math.prod(first.shape[:-1])
-    most = _MOST_ROWS if jax.export.is_symbolic_dim(rows) else rows
-    least = max(most // devices, 1)
-    return {
-        arch: by_row_count(planner, Target(built, arch, cluster), least, most) for arch in archs
-    }
-
-
-def _partitioned_over(context: Any) -> int:
-    """How many devices XLA may yet spread the rows over."""
-    if isinstance(context, mlir.SPMDAxisContext):
-        sizes = context.mesh.shape.items()
-        return math.prod(size for name, size in sizes if name not in context.manual_axes)
-    return getattr(context, "num_devices", 1)
+    return [lax.squeeze(lax.optimization_barrier(it), units) for it in outputs[: len(results)]]
 
 
 def _partitioning(operands: Sequence[Any], results: Sequence[Any]) -> Mapping[str, ir.Attribute]:

@@ -30,18 +30,6 @@ def candidates(mesh: Any) -> list[Any]:
     return [default] if default in gpus else gpus
 
 
-def most_cluster(gpus: Sequence[Any]) -> int:
-    """The blocks that a cluster may have. CUDA promises 8, which is all that an export can assume.
-
-    A cluster runs within one of a Hopper GPU's eight groups of SMs. With over 120 SMs in all, one
-    group has 16; an H20 or a MIG slice may have none.
-    """
-    large = (
-        str(gpu.compute_capability) == "9.0" and getattr(gpu, "core_count", 0) > 120 for gpu in gpus
-    )
-    return 16 if gpus and all(large) else 8
-
-
 def _architecture(gpu: Any) -> str | None:
     capability = str(gpu.compute_capability)
     return None if capability in _TEGRA else f"sm_{capability.partition('.')[0]}0"

@@ -4,7 +4,7 @@ import hashlib
 import json
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -45,10 +45,10 @@ class Kernel:
     entry: Mapping[str, Any]
     directory: Path
 
-    def __getitem__(self, field: str) -> Any:
-        if field not in self.entry:
-            raise broken(f"the manifest is stale: {self.name} has no {field!r}")
-        return self.entry[field]
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.entry:
+            raise broken(f"the manifest is stale: {self.name} has no {name!r}")
+        return self.entry[name]
 
     def shared_bytes(self, arguments: Mapping[str, Any]) -> int:
         """The size of the kernel's own layout of shared memory, for these arguments."""
@@ -69,10 +69,13 @@ class Kernel:
 class Manifest:
     architectures: Mapping[str, Mapping[str, Any]]  # Each with its limits.
     kernels: tuple[Kernel, ...]
+    _found: dict[Any, list[Kernel]] = field(default_factory=dict, repr=False)
 
     def find(self, kind: str, bits: int, **fields: int | str) -> list[Kernel]:
-        wanted = {"kind": kind, "bits": bits, **fields}.items()
-        return [kernel for kernel in self.kernels if all(kernel[f] == v for f, v in wanted)]
+        wanted = ("kind", kind), ("bits", bits), *fields.items()
+        if wanted not in self._found:
+            self._found[wanted] = [it for it in self.kernels if all(it[f] == v for f, v in wanted)]
+        return self._found[wanted]
 
     def only(self, kind: str, bits: int, **fields: int | str) -> Kernel:
         if found := self.find(kind, bits, **fields):

@@ -52,6 +52,11 @@ class Launch:
 class Plan:
     launches: Sequence[Launch]
     scratch_bytes: int = 0  # Per row.
+    otherwise: "Plan | None" = None  # For a GPU that cannot hold this plan's clusters.
+
+    @property
+    def choices(self) -> "list[Plan]":
+        return [self, *(self.otherwise.choices if self.otherwise else ())]
 
 
 Plans = Mapping[int, Plan]  # By the most rows that each is for, ascending to `ANY_ROWS`.
@@ -104,11 +109,12 @@ def _launch(launch: Launch, image: int, buffers: Sequence[str]) -> bytes:
 
 
 def _variant(arch: str, plans: Plans, buffers: Sequence[str]) -> bytes:
-    kernels = list(dict.fromkeys(it.kernel for plan in plans.values() for it in plan.launches))
+    choices = [(most_rows, it) for most_rows, plan in plans.items() for it in plan.choices]
+    kernels = list(dict.fromkeys(it.kernel for _, plan in choices for it in plan.launches))
     encoded = [
         _integers(most_rows)
         + _list([_launch(it, kernels.index(it.kernel), buffers) for it in plan.launches])
-        for most_rows, plan in plans.items()
+        for most_rows, plan in choices
     ]
     images = [_image(kernel, arch) for kernel in kernels]
     return _integers(int(arch.removeprefix("sm_"))) + _list(images) + _list(encoded)

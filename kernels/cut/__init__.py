@@ -11,3 +11,19 @@ class CutSpec(Spec):
 
     kind, source = "cut", "kernels.cut.kernel:Cut"
     threads: int
+
+
+@dataclass(frozen=True)
+class CutEdgeSpec(CutSpec):
+    """Writes only each row's edge, and takes a k for each. One kernel for both is 4% slower."""
+
+    kind = "cut_edge"
+
+
+@dataclass(frozen=True)
+class GiantSpec(Spec):
+    """One of the launches that spread a row over the whole GPU. giant.py describes them."""
+
+    kind, source = "giant", "kernels.cut.giant:Giant"
+    step: str
+    threads: int

@@ -13,52 +13,54 @@ then the same search and writing run on the row itself. They do so from the star
 fifths of the row. Where the bound has many ties, only the earliest can win and are listed.
 
 A row belongs to a team: one block, or a cluster. Each block takes a contiguous part of the row and
-keeps its own list, and the team adds up its histograms.
+keeps its own list, and the team adds up its histograms. giant.py spreads a row over more blocks
+than a cluster has.
 """
 
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Int32, Int64, cute
 
-from kernels.cut import CutSpec
-from kernels.cut.search import Search
-from kernels.cut.shortlist import FACTS, Sampling, Shortlist
-from kernels.cut.sources import Run
-from kernels.cut.stream import TILE, List, Part, Stream
-from kernels.cut.team import Team
+from kernels.block.meeting import Meeting
+from kernels.block.search import Found, Search
+from kernels.block.shortlist import FACTS, Bound, Shortlist
+from kernels.block.sources import Run
+from kernels.block.stream import TILE, List, Part, Stream
+from kernels.block.team import Team
+from kernels.cut import CutEdgeSpec, CutSpec
+from kernels.cut.row import Row
 from kernels.cut.winners import Output
 from kernels.device.collective import WARP, sync_block
 from kernels.device.flow import Var, choose, when
 from kernels.device.kernel import Kernel, Pointer
 from kernels.device.layout import Arena
+from kernels.device.ptx import touch
 from kernels.device.ranges import Ranges
-from kernels.device.scalar import below, block_index, minimum
-from kernels.device.views import WORD, Item, View, element, raw, words
+from kernels.device.scalar import below
+from kernels.device.views import WORD, Item, View, element, raw
 from kernels.encoding import Format
-
-_MOST_BINS = 256  # More would save a pass now and then, but a team must add them all up.
 
 
 class Shared(NamedTuple):
     tiles: View  # One per warp.
     search: Search
-    tallies: View  # Two words per warp.
-    peaks: View  # One per warp.
+    tallies: Meeting
+    peaks: Meeting
     list: List
 
 
 class Cut(Kernel):
     def __init__(self, spec: CutSpec, fmt: Format) -> None:
         self.fmt, self.threads, self.resident_blocks = fmt, spec.threads, 1024 // spec.threads
-        self.bins = min(spec.threads, _MOST_BINS)
+        self.writes_edges = isinstance(spec, CutEdgeSpec)
 
     def facts(self) -> dict[str, Any]:
         return {**super().facts(), **FACTS}
 
     def layout(self, arena: Arena, capacity: Int32) -> Shared:
         tiles = arena.take(Item(TILE * self.fmt.size), self.threads // WARP)
-        search, tallies = Search.take(arena, self.fmt, self.bins), arena.take(words(2), WARP)
-        peaks = arena.take(WORD, WARP)
+        search = Search.take(arena, self.fmt, self.threads)
+        tallies, peaks = Meeting.take(arena, self.threads, 2), Meeting.take(arena, self.threads)
         listed = List(
             arena.take(WORD, capacity), arena.take(raw(self.fmt.size), capacity), capacity
         )
@@ -70,54 +72,64 @@ class Cut(Kernel):
         x: Pointer,  # (rows, n)
         starts: Pointer,  # (rows,), or 0
         lengths: Pointer,  # (rows,), or 0
+        ks: Pointer,  # (rows,): each row's own k, or 0
         values: Pointer,  # (rows, k), or 0 if nothing reads them
         indices: Pointer,  # (rows, k)
+        edges: Pointer,  # (rows, 2), in place of those two; or 0
         n: Int64,
         k: Int32,
         smallest: Int32,
         missing: Int32,  # The value of a winner that a short range lacks.
         team_shift: Int32,  # A row has 2**team_shift blocks.
         capacity: Int32,  # Of each block's list: a multiple of four.
+        most_listed: Int32,  # The largest k whose list should fit.
         sample_shift: Int32,  # The sample is one part in 2**sample_shift of the row.
     ) -> None:
-        fmt, item = self.fmt, element(self.fmt)
-        row_index = block_index() >> team_shift
-        team = Team(block_index() - (row_index << team_shift), team_shift, self.has_clusters)
-        first, wide_length = Ranges(starts, lengths, n).of(row_index)
-        length = Int32(wide_length)  # Unsigned, like every count here.
-        row = View(x, item).row(row_index, n).at(first).held()
-        rows = View(values, item).row(row_index, k), View(indices, WORD).row(row_index, k)
-        output = Output(*rows, values != 0, self.threads)
+        row_index, team = Team.of_block(team_shift, self.has_clusters)
+        row = Row.of(self.fmt, x, row_index, Ranges(starts, lengths, n), smallest)
+        output = Output.of(self.fmt, self.threads, row_index, k, values, indices, edges)
+        output = output._replace(wants_edge=Boolean(self.writes_edges))
+        if self.writes_edges:
+            k = View(ks, WORD).get(row_index, ks != 0, k)
+        touch(ks, values, indices, edges, missing)  # Each of the two kernels reads only some.
 
-        with when(~below(k, length)):
-            output.write_all(row, first, length, k, missing, team)
-        with when(below(k, length)):
-            shared, flip = self.layout(Arena.of_block(held=True), capacity), smallest * fmt.signs
-            search, part = shared.search.started(), Part.of(row, first, length, team)
-            stream = Stream(fmt, self.threads, part, shared.tiles, shared.tallies)
-            shortlist = Shortlist(search, stream, row, length, flip, shared.peaks)
-            sampling, done = Sampling.for_k(k, sample_shift), Var(Boolean(False))
-            with when(below(k + (k >> 1), length - k) & (capacity != 0)):
-                for bound in shortlist.bounds(sampling, team, done):
-                    # A block of a cluster cannot tell what the others list, so it keeps k ties.
-                    quota = minimum((bound.ties + sampling.slack) << sample_shift, k)
-                    quota = choose(bound.ties == 0, Int32(0), choose(team_shift == 0, quota, k))
-                    count = stream.collect(bound.key, flip, shared.list, quota)
-                    sync_block()
-
-                    spoiled, elements = count > capacity, shared.list.elements.of(item)
-                    count = choose(spoiled, Int32(0), count)
-                    listed = Run.share(fmt, self.threads, elements, count, flip)
-                    start = bound.key, choose(bound.ties == 0, bound.shift, 0)
-                    cut = search.run(listed.keys, k, team, start=start, spoiled=spoiled)
-                    done.value = cut.found
-                    with when(cut.found):
-                        team.finish_reading()
-                        output.write(listed, shared.list.indices.get, cut, shared.tallies)
-            with when(~done.value):
-                whole = Run.share(fmt, self.threads, part.elements, part.length, flip)
+        with when(~row.needs_search(k)):
+            output.write_without_search(self.fmt, row, k, missing, team)
+        with when(row.needs_search(k)):
+            shared = self.layout(Arena.of_block(held=True), capacity)
+            shared = shared._replace(search=shared.search.started())
+            part, listed = row.part(team), Var(Boolean(False))
+            worth_listing = below(k + (k >> 1), row.length - k)  # k is under two fifths of the row.
+            with when(worth_listing & (k <= most_listed)):
+                cut, run = self.search_list(shared, row, part, k, team, sample_shift)
+                listed.value = cut.found
+                with when(cut.found):
+                    team.finish_reading()
+                    output.write(run, shared.list.indices.get, cut, shared.tallies)
+            with when(~listed.value):
+                run = Run.share(self.fmt, self.threads, part.elements, part.length, row.flip)
                 sync_block()
-                cut = search.run(whole.keys, k, team)
+                cut = shared.search.run(run.keys, k, team)
                 team.finish_reading()
-                output.write(whole, lambda i, _: part.first_index + i, cut, shared.tallies)
+                output.write(run, lambda place, _: part.first_index + place, cut, shared.tallies)
             team.wait_for_readers()
+
+    def search_list(
+        self, shared: Shared, row: Row, part: Part, k: Int32, team: Team, sample_shift: Int32
+    ) -> tuple[Found, Run]:
+        def in_list(count: Int32) -> Run:
+            elements = shared.list.elements.of(element(self.fmt))
+            return Run.share(self.fmt, self.threads, elements, count, row.flip)
+
+        def settle(count: Int32, bound: Bound) -> tuple[Found, Int32]:
+            sync_block()
+            spoiled = count > shared.list.capacity
+            keys = in_list(choose(spoiled, Int32(0), count)).keys
+            return shared.search.run(keys, k, team, start=bound.start, spoiled=spoiled), count
+
+        stream = Stream(self.fmt, self.threads, part, shared.tiles, shared.tallies)
+        shortlist = Shortlist(
+            shared.search, stream, row.elements, row.length, row.flip, shared.peaks, shared.list
+        )
+        cut, count = shortlist.collect(k, sample_shift, team, settle)
+        return cut, in_list(count)

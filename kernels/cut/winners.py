@@ -1,19 +1,26 @@
-"""Writes a row's winners in index order."""
+"""Writes a row's winners in index order, or only their *edge*.
+
+An edge is a key and an index: every higher key wins, and so do its own ties up to that index.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from cutlass import Boolean, Int32, cute
 
-from kernels.cut.search import Found
-from kernels.cut.sources import Entry, Run
-from kernels.cut.team import Team
-from kernels.device.collective import lane_index, reduce_warp, sync_block, warp_index
-from kernels.device.flow import Var, Vars, choose, loop, when
+from kernels.block.meeting import Meeting
+from kernels.block.search import Found
+from kernels.block.sources import Entry, Run
+from kernels.block.team import Team
+from kernels.cut.row import Row
+from kernels.device.collective import lane_index, reduce_warp
+from kernels.device.flow import Var, Vars, choose, long_loop, when
+from kernels.device.kernel import Pointer
 from kernels.device.keys import reaches
 from kernels.device.ptx import add_where
 from kernels.device.scalar import thread_index, unsigned_minimum
-from kernels.device.views import View
+from kernels.device.views import WORD, View, element, words
+from kernels.encoding import INT_MAX, INT_MIN, Format, ordered
 
 IndexOf = Callable[[Int32, Boolean], Int32]  # From a place in a run, if it is needed.
 
@@ -25,36 +32,91 @@ def _number(condition: Boolean, counter: Var) -> Int32:
     return first + Int32(cute.arch.popc(votes & ((Int32(1) << lane_index()) - 1)))
 
 
+def count_winners(run: Run, cut: Found) -> tuple[Int32, Int32]:
+    """This warp's keys above the cut, and those at it."""
+    counts = Vars([Int32(0)] * 2)
+
+    def count(key: Int32) -> None:
+        above, reaching = counts.values
+        counts.values = [
+            add_where(key > cut.high, above, 1),
+            add_where(key >= cut.low, reaching, 1),
+        ]
+
+    run.keys(count)
+    above, reaching = (reduce_warp(it, "add") for it in counts.values)
+    return above, reaching - above
+
+
+class Share(NamedTuple):
+    """A warp's keys above the cut, its ties at the cut, and how many of those win."""
+
+    above: Int32
+    ties: Int32
+    taken: Int32
+
+
 class Output(NamedTuple):
     values: View
     indices: View
     wants_values: Boolean
     threads: int
+    edge: View
+    wants_edge: Boolean  # If so, it writes nothing else.
 
-    def write_all(
-        self, row: View, first: Int32, length: Int32, k: Int32, missing: Int32, team: Team
+    @classmethod
+    def of(cls, fmt: Format, threads: int, row: Int32, k: Int32, *addresses: Pointer) -> "Output":
+        """From the arrays `values`, `indices` and `edges`, of which the unwanted ones are 0."""
+        values, indices, edges = addresses
+        rows = View(values, element(fmt)).row(row, k), View(indices, WORD).row(row, k)
+        return cls(*rows, values != 0, threads, View(edges, words(2)).at(row), edges != 0)
+
+    def write_without_search(
+        self, fmt: Format, row: Row, k: Int32, missing: Int32, team: Team
     ) -> None:
-        """For a range of at most k elements, which all win."""
-        for slot in loop(team.rank * self.threads + thread_index(), k, team.size * self.threads):
-            real = slot < length
-            self.indices[slot] = choose(real, first + slot, -1)
-            value = choose(real, row.get(slot, real & self.wants_values), missing)
+        """For a k of 0, or a range of at most k elements, which all win."""
+        with when(self.wants_edge):
+            none, every = (INT_MAX >> fmt.low_bits, -1), (INT_MIN >> fmt.low_bits, INT_MAX)
+            edge = [choose(k == 0, Int32(a), b) for a, b in zip(none, every, strict=True)]
+            self.edge.set(0, edge, (thread_index() | team.rank) == 0)
+        start, step = team.rank * self.threads + thread_index(), team.size * self.threads
+        for slot in long_loop(start, choose(self.wants_edge, Int32(0), k), step):
+            real = slot < row.length
+            self.indices[slot] = choose(real, row.first + slot, -1)
+            value = choose(real, row.elements.get(slot, real & self.wants_values), missing)
             self.values.set(slot, value, self.wants_values)
 
-    def write(self, run: Run, index_of: IndexOf, cut: Found, tallies: View) -> None:
-        """Each warp counts its share, learns how many winners precede it, and writes its own.
+    def write(self, run: Run, index_of: IndexOf, cut: Found, tallies: Meeting) -> None:
+        """Each warp counts its share, learns how many winners precede it, and writes its own."""
+        is_whole_range = self.wants_edge & (cut.low != cut.high)  # Then all its keys win.
+        self.edge.set(0, [cut.low, Int32(INT_MAX)], is_whole_range & (thread_index() == 0))
+        with when(~is_whole_range):
+            above, ties = count_winners(run, cut)
+            above_earlier, ties_earlier = tallies.before_warp(above, ties)
+            ties_before = unsigned_minimum(cut.inside_before + ties_earlier, cut.need)
+            taken = unsigned_minimum(cut.need - ties_before, ties)
+            with when(self.wants_edge & (taken != 0) & (ties_before + taken == cut.need)):
+                self._write_edge(run, index_of, cut.low, taken)
+            with when(~self.wants_edge):
+                slot = Var(cut.above_before + above_earlier + ties_before)
+                self._write_share(run, index_of, cut, slot, Share(above, ties, taken))
 
-        The ties run out in one warp. Those before it take all of theirs and those after it none,
+    def _write_edge(self, run: Run, index_of: IndexOf, key: Int32, ties: Int32) -> None:
+        """Finds this warp's last winning tie."""
+        seen = Var(Int32(0))
+        for batch in run.in_order():
+            for entry in batch:
+                is_tie = entry.real & (ordered(entry.element ^ run.flip) >> run.fmt.low_bits == key)
+                with when(is_tie & (_number(is_tie, seen) == ties - 1)):
+                    self.edge[0] = [key, index_of(entry.place, Boolean(True))]
+
+    def _write_share(
+        self, run: Run, index_of: IndexOf, cut: Found, slot: Var, share: Share
+    ) -> None:
+        """The ties run out in one warp. Those before it take all of theirs and those after it none,
         so they need only one comparison.
         """
-        above, ties = self._count(run, cut)
-        lane, warp = lane_index(), warp_index()
-        tallies.set(warp, [above, ties], lane == 0)
-        sync_block()
-        earlier = [reduce_warp(count, "add") for count in tallies.get(lane, lane < warp, 0)]
-        ties_before = unsigned_minimum(cut.inside_before + earlier[1], cut.need)
-        taken = unsigned_minimum(cut.need - ties_before, ties)
-        slot = Var(cut.above_before + earlier[0] + ties_before)
+        above, ties, taken = share
         splits = (taken != 0) & (taken != ties)
 
         def at_least(key: Int32) -> Callable[[Entry], Boolean]:
@@ -73,21 +135,6 @@ class Output(NamedTuple):
                 return reaching(entry) & ((_number(is_tie, seen) < taken) | ~is_tie)
 
             self._write_where(wins, run, index_of, slot)
-
-    def _count(self, run: Run, cut: Found) -> tuple[Int32, Int32]:
-        """This warp's keys above the cut, and those at it."""
-        counts = Vars([Int32(0)] * 2)
-
-        def count(key: Int32) -> None:
-            above, reaching = counts.values
-            counts.values = [
-                add_where(key > cut.high, above, 1),
-                add_where(key >= cut.low, reaching, 1),
-            ]
-
-        run.keys(count)
-        above, reaching = (reduce_warp(it, "add") for it in counts.values)
-        return above, reaching - above
 
     def _write_where(
         self, wins: Callable[[Entry], Boolean], run: Run, index_of: IndexOf, slot: Var

@@ -1,16 +1,18 @@
 """Shuffles, reductions and barriers. Every lane of a warp must take part."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from kernels.device import ptx
-from kernels.device.flow import Var, choose, loop, when
+from kernels.device.flow import Var, choose, loop
 from kernels.device.scalar import thread_index
-from kernels.device.views import View
+from kernels.encoding import ordered
 
 WARP, LOG_WARP = 32, 5
+_PART_BITS = 21  # Three parts hold 63 bits, and the sum of each over a warp fits in a word.
 Combine = Callable[[Any, Any], Any]
 
 # Each reads a value from another lane: one named, this one XOR a mask, or one at a distance.
@@ -40,30 +42,32 @@ def reduce_lanes(value: Any, combine: Combine, lanes: int) -> Any:
     return value
 
 
+def over_warp(value: Any, how: str, lanes: int = WARP) -> Any:
+    """The "add", "min" or "max" of the first `lanes` lanes, whose values the others repeat."""
+    if isinstance(value, Float32):
+        if how == "add":
+            return reduce_lanes(value, operator.add, lanes)
+        return ordered(reduce_warp(ordered(value.bitcast(Int32)), how)).bitcast(Float32)
+    if how == "add" and lanes < WARP:
+        value = choose(lane_index() < lanes, value, 0)
+    if isinstance(value, Int32):
+        return reduce_warp(value, how)
+    assert how == "add"  # The hardware reduces only words, so a wide sum goes in three parts.
+    shifts = range(0, 3 * _PART_BITS, _PART_BITS)
+    parts = [reduce_warp(Int32(value >> it) & ((1 << _PART_BITS) - 1), "add") for it in shifts]
+    return sum((Int64(part) << it for part, it in zip(parts, shifts, strict=True)), Int64(0))
+
+
+def sum_before(value: Any, lane: Int32) -> Any:
+    """The sum of an integer over the lanes before one that the warp agrees on."""
+    return over_warp(choose(lane_index() < lane, value, 0), "add")
+
+
 def reduce_run(value: Any, combine: Combine, shift: Int32) -> Any:
-    """The same, for runs of 2**shift lanes, where the shift is known only at run time."""
+    """`reduce_lanes` for runs of 2**shift lanes, where the shift is known only at run time."""
     total = Var(value)
     for step in loop(0, shift):
         total.value = combine(total.value, shuffle_xor(total.value, Int32(1) << step))
-    return total.value
-
-
-def reduce_threads(value: Float32, combine: Combine, shift: Int32, partials: View) -> Float32:
-    """Combines each run of 2**shift threads, in a fixed order, and gives all of them the result.
-
-    Runs wider than a warp meet in `partials`, one shared float per warp, across a block barrier.
-    """
-    total = Var(value)
-    for step in range(LOG_WARP):
-        theirs = shuffle_xor(total.value, 1 << step)
-        total.value = choose(shift > step, combine(total.value, theirs), total.value)
-    with when(shift > LOG_WARP):
-        warp, lane = thread_index() >> LOG_WARP, lane_index()
-        partials.set(warp, total.value, lane == 0)
-        sync_block()
-        in_run = (Int32(1) << (shift - LOG_WARP)) - 1
-        by_warp = partials[(warp & ~in_run) | (lane & in_run)]
-        total.value = reduce_run(by_warp, combine, shift - LOG_WARP)
     return total.value
 
 

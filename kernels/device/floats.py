@@ -1,18 +1,15 @@
-"""Conversions between elements and float32, and the softmax over a row's winners.
+"""Conversions between elements and float32.
 
 Ranking needs only an element's width. So one kernel serves bfloat16 and float16, and its `softmax`
 argument says which it has: 0 is no softmax, and otherwise it is the dtype's code.
 """
 
 import math
-import operator
-from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from collections.abc import Iterator
 
 from cutlass import Float32, Int32, cute
 
 from kernels.device import ptx
-from kernels.device.collective import Combine
 from kernels.device.flow import when
 from kernels.encoding import Format
 from kernels.spec import FLOATS
@@ -47,16 +44,3 @@ def exp(value: Float32) -> Float32:
 
 def reciprocal(value: Float32) -> Float32:
     return cute.arch.rcp_approx(value)
-
-
-def softmax(
-    values: Sequence[Float32], across_row: Callable[[Float32, Combine], Float32]
-) -> list[Float32]:
-    """The softmax of a row, of which this thread holds `values`. Unused slots hold -inf.
-
-    A NaN, a +inf or a row of -inf makes the sum NaN, and with it every weight.
-    """
-    peak = across_row(reduce(cute.arch.fmax, values), cute.arch.fmax)
-    powers = [exp(value - peak) for value in values]
-    scale = reciprocal(across_row(reduce(operator.add, powers), operator.add))
-    return [power * scale for power in powers]

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Int32, cute
+from cutlass import Boolean, Int32, Uint32, cute
 
 from kernels.device.ptx import when as when
 
@@ -55,11 +55,19 @@ def repeat(condition: Callable[[], Boolean]) -> Iterator[None]:
 
 
 def loop(start: Int32 | int, stop: Int32 | int, step: Int32 | int = 1) -> Iterator[Int32]:
-    """A run-time `range` that is never unrolled."""
+    """A run-time `range` that is never unrolled. `stop + step` must be under 2**31."""
     bounds = Int32(start), Int32(stop), Int32(step)
     for index in cutlass.for_generate(*bounds, unroll=cutlass.LoopUnroll(count=1)):
         yield index
         cutlass.yield_out()
+
+
+def long_loop(start: Int32, stop: Int32, step: Int32 | int) -> Iterator[Int32]:
+    """A `loop` over unsigned numbers, for a `stop` of up to 2**31."""
+    index = Var(start)
+    with repeat(lambda: Uint32(index.value) < Uint32(stop)):
+        yield index.value
+        index.value = index.value + step
 
 
 def steps(stop: Int32, step: int = 1) -> Iterable[Int32]:

@@ -13,6 +13,7 @@ from cutlass import Int32, cute
 
 from kernels.device.collective import shuffle_from
 from kernels.device.views import LINE_BYTES, Item, View
+from kernels.encoding import CHUNK_BYTES
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,12 @@ class Arena:
         start = Int32(cute.arch.get_dyn_smem(Int32, alignment=LINE_BYTES).toint())
         return cls(shuffle_from(start, 0) if held else start)
 
-    def take(self, item: Item, count: Any = 1) -> View:
-        """The next `count` items. The regions before must keep them aligned."""
+    def take(self, item: Item, count: Any = 1, whole_chunks: bool = False) -> View:
+        """The next `count` items. The regions before must keep them aligned, as whole chunks do."""
         view = View(self._next, item)
         self._next = view.at(count).address
+        if whole_chunks:
+            self._next += -count * item.size % CHUNK_BYTES
         return view
 
     def reuse(self, view: View) -> None:

@@ -1,7 +1,7 @@
 """All that needs inline PTX or the DSL's private modules. Everything else uses its public API.
 
 The DSL has no predicated memory access, no `if` that can be a `with` block, and no way to keep the
-compiler from rewriting an instruction.
+compiler from rewriting an instruction. A few of its functions are also slow to trace.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from cutlass import Boolean, Float32, Int32, Int64
 from cutlass._mlir import ir
-from cutlass._mlir.dialects import llvm, scf
+from cutlass._mlir.dialects import arith, llvm, nvvm, scf
 
 from kernels.encoding import CHUNK_BYTES
 
@@ -75,10 +75,13 @@ def _form(address: Address, size: int) -> tuple[str, str, int, str]:
     return space, suffix, count, f"{{{names}}}" if count > 1 else names
 
 
-def load(address: Address, size: int, where: Boolean | None, default: Int32 | int) -> list[Int32]:
-    """Reads up to 16 aligned bytes as words. Global memory must not change during the kernel."""
+def load(
+    address: Address, size: int, where: Boolean | None, default: Int32 | int, changes: bool
+) -> list[Int32]:
+    """Reads up to 16 aligned bytes as words. Global memory that never `changes` is read faster."""
     space, suffix, count, registers = _form(address, size)
-    text = f"ld.{space}{'.nc' if space == 'global' else ''}.{suffix} {registers}, [${count}];"
+    cache = ".nc" if space == "global" and not changes else ""
+    text = f"ld.{space}{cache}.{suffix} {registers}, [${count}];"
     return _access(text, [address], where, [Int32(default)] * count)
 
 
@@ -108,6 +111,11 @@ def increment(address: Int32) -> None:
     _access("red.shared.add.u32 [$0], 1;", [address], None)
 
 
+def add_to(address: Int64, value: Int32 | Int64, where: Boolean | None) -> None:
+    """Adds to a global integer, for a later launch to read."""
+    _access(f"red.global.add.u{type(value).width} [$0], $1;", [address, value], where)
+
+
 def fetch_add(address: Int32, value: Int32, where: Boolean | None) -> Int32:
     """Adds to a shared word and returns what it held."""
     return _access("atom.shared.add.s32 $0, [$1], $2;", [address, value], where, [Int32(0)])[0]
@@ -135,6 +143,15 @@ def sync_cluster() -> None:
 
 
 # Integers.
+
+
+def thread_index() -> Int32:
+    return Int32(nvvm.read_ptx_sreg_tid_x(Int32.mlir_type))
+
+
+def extreme(how: str, a: Int32, b: Int32) -> Int32:
+    """The "min" or the "max". Sorting networks are made of these."""
+    return Int32(getattr(arith, f"{how}si")(a.ir_value(), b.ir_value()))
 
 
 def ones_after(count: Int32) -> Int32:
@@ -193,9 +210,10 @@ def fresh(value: Int32) -> Int32:
     return _asm("mov.b32 $0, $1;", [Int32], [value], pure=False)[0]
 
 
-def touch(parameter: Int32 | Int64) -> None:
-    """Counts as a read, so that the DSL keeps the parameter."""
-    _asm("", [], [parameter], pure=False)
+def touch(*parameters: Int32 | Int64) -> None:
+    """Counts as a read, so that the DSL keeps them."""
+    for parameter in parameters:
+        _asm("", [], [parameter], pure=False)
 
 
 def opaque_one() -> Int32:

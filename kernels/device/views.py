@@ -5,7 +5,8 @@ A view is an address and a kind of item. `view[i]` reads item i, `view[i] = valu
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64
@@ -38,6 +39,24 @@ def words(count: int) -> Item:
 CHUNK = words(CHUNK_BYTES // 4)
 
 
+def record(like: Sequence[Any]) -> Item:
+    """Scalars of these types, side by side, in a power of two of words."""
+    items = [{Int32: WORD, Float32: FLOAT, Int64: WIDE}[type(value)] for value in like]
+    *starts, used = accumulate((item.size // 4 for item in items), initial=0)
+    count = 1 << (used - 1).bit_length()
+
+    def from_words(loaded: list[Int32]) -> list[Any]:
+        return [item.from_words(loaded[at:]) for item, at in zip(items, starts, strict=True)]
+
+    def to_words(values: Sequence[Any]) -> list[Int32]:
+        stored = [
+            word for item, it in zip(items, values, strict=True) for word in item.to_words(it)
+        ]
+        return stored + [Int32(0)] * (count - used)
+
+    return Item(4 * count, from_words, to_words)
+
+
 def raw(size: int) -> Item:
     """One element as it lies in memory, in the low bits of a word."""
     return WORD if size == 4 else HALF_WORD
@@ -65,11 +84,15 @@ def packed(item: Item, count: int) -> Item:
 class View:
     address: Any  # An Int32 in shared memory, or an Int64 in global memory.
     item: Item
+    changes: bool = False  # Whether the launch writes what it reads of this global memory.
 
     def at(self, index: Any) -> "View":
+        if isinstance(index, int) and index == 0:  # The DSL would trace the sum all the same.
+            return self
         if isinstance(self.address, Int64) and isinstance(index, Int32):
             index = Int64(index)
-        return View(self.address + index * self.item.size, self.item)
+        offset = index if self.item.size == 1 else index * self.item.size
+        return replace(self, address=self.address + offset)
 
     def row(self, index: Int32 | Int64, pitch: Int32 | Int64) -> "View":
         """The start of a row of a global array."""
@@ -77,26 +100,30 @@ class View:
 
     def held(self) -> "View":
         """This global view, with an address that is computed once and not for each access."""
-        return View(ptx.opaque(self.address), self.item)
+        return replace(self, address=ptx.opaque(self.address))
 
     def of(self, item: Item) -> "View":
         """The same memory, as another kind of item."""
-        return View(self.address, item)
+        return replace(self, item=item)
 
     def get(
         self, index: Any = 0, where: Boolean | None = None, default: Int32 | int = LOWEST_BITS
     ) -> Any:
         """Each word is `default` where the condition fails."""
-        address, size = self.at(index).address, min(self.item.size, CHUNK_BYTES)
-        starts = range(0, self.item.size, CHUNK_BYTES)
-        loaded = [word for i in starts for word in ptx.load(address + i, size, where, default)]
-        return self.item.from_words(loaded)
+        size = min(self.item.size, CHUNK_BYTES)
+        chunks = [
+            ptx.load(it, size, where, default, self.changes) for it in self.at(index).chunks()
+        ]
+        return self.item.from_words([word for chunk in chunks for word in chunk])
 
     def set(self, index: Any, value: Any, where: Boolean | None = None) -> None:
-        address, size = self.at(index).address, min(self.item.size, CHUNK_BYTES)
-        stored = self.item.to_words(value)
-        for i in range(0, len(stored), 4):
-            ptx.store(address + 4 * i, size, stored[i : i + 4], where)
+        size, stored = min(self.item.size, CHUNK_BYTES), self.item.to_words(value)
+        for i, address in enumerate(self.at(index).chunks()):
+            ptx.store(address, size, stored[4 * i : 4 * i + 4], where)
+
+    def chunks(self) -> list[Any]:
+        """The address of each access that the first item takes."""
+        return [self.of(BYTE).at(it).address for it in range(0, self.item.size, CHUNK_BYTES)]
 
     def __getitem__(self, index: Any) -> Any:
         return self.get(index)
@@ -111,10 +138,13 @@ class View:
     def increment(self, index: Int32) -> None:
         ptx.increment(self.at(index).address)
 
+    def add(self, index: Int32 | int, value: Int32 | Int64) -> None:
+        ptx.add_to(self.at(index).address, value, value != 0)
+
     def fetch_add(self, index: Int32 | int, value: Int32, where: Boolean | None = None) -> Int32:
         return ptx.fetch_add(self.at(index).address, value, where)
 
-    def prefetch(self, index: Int32) -> None:
+    def prefetch(self, index: Int32 | Int64) -> None:
         ptx.prefetch(self.at(index).address)
 
     def misalignment(self) -> Int32:
@@ -123,4 +153,4 @@ class View:
 
     def aligned(self) -> "View":
         """The view from that boundary."""
-        return View(self.address & -CHUNK_BYTES, self.item)
+        return replace(self, address=self.address & -CHUNK_BYTES)

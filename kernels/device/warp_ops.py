@@ -1,12 +1,15 @@
 """The operations of `networks.LaneTopK` on a real warp."""
 
+from functools import partial
+
 from cutlass import Int32
 
 from kernels.device import ptx
 from kernels.device.collective import lane_index, shuffle_xor
 from kernels.device.flow import choose
-from kernels.device.scalar import maximum, minimum
 from kernels.encoding import INT_MIN
+
+minimum, maximum = partial(ptx.extreme, "min"), partial(ptx.extreme, "max")
 
 
 class WarpOps:
@@ -21,7 +24,7 @@ class WarpOps:
         # With a plain 1, the compiler would turn the multiply-adds back into adds.
         self.one = ptx.opaque_one()
         self.best_loser = self.lowest()  # The best key this lane dropped; free unless it is read.
-        self._credit = 0
+        self._lane, self._credit = lane_index(), 0
 
     def _offloads_next(self) -> bool:
         carry, self._credit = divmod(self._credit + self.offload, 100)
@@ -49,7 +52,7 @@ class WarpOps:
         return shuffle_xor(key, mask)
 
     def keep(self, mine: Int32, theirs: Int32, bit: int) -> Int32:
-        wants_smaller = (lane_index() & bit) != 0
+        wants_smaller = (self._lane & bit) != 0
         if not self.offload:
             return choose(wants_smaller, minimum(mine, theirs), maximum(mine, theirs))
         return ptx.keep_by_multiplying(mine, theirs, wants_smaller, self.one)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Int32, Int64, Uint64
 
+from kernels.block.histogram import MOST_BINS, Histogram
 from kernels.device.collective import (
     WARP,
     any_lane,
@@ -18,20 +19,17 @@ from kernels.device.collective import (
     running_sum,
     shuffle_from,
     sync_block,
-    warp_index,
 )
 from kernels.device.flow import Var, choose, repeat, when
 from kernels.device.layout import Arena
 from kernels.device.ptx import add_where
 from kernels.device.scalar import bit_length, count, maximum, thread_index
-from kernels.device.views import BYTE, WIDE, WORD, Item, View, words
+from kernels.device.views import BYTE, WIDE, WORD, Item, View
 
 Visitor = Callable[[Sequence[Int64], Sequence[Boolean]], None]  # (candidates, which are real)
 Source = Callable[[Visitor], None]  # Shows each candidate once, to whole warps at a time.
 
-_DIGIT_BITS = 8
-_BINS = 1 << _DIGIT_BITS
-_BINS_PER_LANE = _BINS // WARP
+_DIGIT_BITS = MOST_BINS.bit_length() - 1
 
 
 class Candidate(NamedTuple):
@@ -47,18 +45,19 @@ class Selector:
     """A histogram, a counter and a mailbox. The first two are zero between calls."""
 
     threads: int
-    bins: View  # One more than `_BINS`: counting what belongs in none is cheaper than a branch.
+    histogram: Histogram
     counter: View
     mailbox: View
 
     @classmethod
     def take(cls, arena: Arena, threads: int) -> "Selector":
-        return cls(threads, arena.take(WORD, _BINS + 1), arena.take(WORD), arena.take(words(2)))
+        histogram = Histogram.take(arena, MOST_BINS, for_teams=False)
+        words = arena.take(WORD, 2, whole_chunks=True)
+        return cls(threads, histogram, words, words.at(1))
 
     def clear(self) -> None:
         """Call once, before a barrier."""
-        for first in range(0, _BINS, self.threads):
-            self.bins.set(thread_index() + first, Int32(0), thread_index() + first < _BINS)
+        self.histogram.started(self.threads)
         self.counter.set(0, Int32(0), thread_index() == 0)
 
     def collect(self, source: Source, bound: Int64, output: View, capacity: Int32) -> Int32:
@@ -78,10 +77,10 @@ class Selector:
         source(visit)
         sync_block()
         with when(thread_index() == 0):
-            self.mailbox.of(WORD)[0] = self.counter[0]
+            self.mailbox[0] = self.counter[0]
             self.counter[0] = Int32(0)
         sync_block()
-        return self.mailbox.of(WORD)[0]
+        return self.mailbox[0]
 
     def _reserve(self, mine: Int32, most: int, capacity: Int32) -> tuple[Int32, Boolean]:
         """Claims `mine` <= `most` slots per lane with one atomic per warp."""
@@ -107,32 +106,15 @@ class Selector:
             def visit(candidates: Sequence[Int64], real: Sequence[Boolean]) -> None:
                 for candidate, ok in zip(candidates, real, strict=True):
                     distance = Uint64(candidate - low.value) >> Uint64(shift.value)
-                    digit = choose(distance < Uint64(_BINS), Int32(distance), _BINS - 1)
+                    digit = choose(distance < Uint64(MOST_BINS), Int32(distance), MOST_BINS - 1)
                     counted = ok & (candidate >= low.value)
-                    self.bins.increment(choose(counted, digit, _BINS))
+                    self.histogram.current.increment(choose(counted, digit, MOST_BINS))
 
             source(visit)
-            digit, reached.value = self._find_crossing(k)
-            low.value = low.value + (Int64(digit) << Int64(shift.value))
+            crossing = self.histogram.crossing(k)
+            reached.value = crossing.above + crossing.inside
+            low.value = low.value + (Int64(crossing.digit) << Int64(shift.value))
         return low.value
-
-    def _find_crossing(self, k: Int32) -> list[Int32]:
-        """The highest bin with k candidates in or above it, and their number. Clears the bins."""
-        sync_block()
-        with when(warp_index() == 0):
-            first = _BINS - _BINS_PER_LANE * (lane_index() + 1)
-            my_bins = self.bins.at(first).of(words(_BINS_PER_LANE))
-            bins, my_bins[0] = my_bins[0], [Int32(0)] * _BINS_PER_LANE
-            mine = sum(bins[1:], bins[0])
-            upto = running_sum(mine)
-            digit, reached, remaining = first, upto, upto
-            for i in range(1, _BINS_PER_LANE):
-                remaining = remaining - bins[i - 1]
-                digit = choose(remaining >= k, first + i, digit)
-                reached = choose(remaining >= k, remaining, reached)
-            self.mailbox.set(0, [digit, reached], (upto >= k) & (upto - mine < k))
-        sync_block()
-        return self.mailbox[0]
 
 
 class Survivors:

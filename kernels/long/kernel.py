@@ -16,18 +16,15 @@ The first maxima are the block's own, or come from maxima.py through scratch mem
 may hold several levels, coarsest first, and the block descends through them all.
 """
 
-import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
-from kernels.device import floats
+from kernels.block.meeting import Meeting
+from kernels.block.softmax import into_row
 from kernels.device.collective import (
     WARP,
-    lane_index,
-    reduce_threads,
-    reduce_warp,
     sync_block,
     warp_index,
 )
@@ -40,14 +37,13 @@ from kernels.device.ranges import Ranges
 from kernels.device.scalar import (
     below,
     block_index,
-    ceil_log2,
     floor_log2,
     maximum,
     minimum,
     shift_right,
     thread_index,
 )
-from kernels.device.views import CHUNK, FLOAT, WIDE, WORD, View, element, words
+from kernels.device.views import CHUNK, WIDE, WORD, View, element, words
 from kernels.encoding import INT_MAX, INT_MIN, QUAD, Format, ordered
 from kernels.long import LongSpec, sources
 from kernels.long.candidates import CANDIDATE, Selector, Survivors
@@ -61,7 +57,7 @@ _LEAST_SLACK = 24  # Candidates kept beyond k, to save histogram passes. It cove
 
 class Shared(NamedTuple):
     selector: Selector
-    partials: View  # Two words per warp.
+    meeting: Meeting
     lists: tuple[View, View]
     maxima: View
 
@@ -76,11 +72,11 @@ class LongRows(Kernel):
 
     def layout(self, arena: Arena, capacity: Int32, groups: Int32, group_shift: Int32) -> Shared:
         selector = Selector.take(arena, self.threads)
-        partials = arena.take(words(2), WARP)
+        meeting = Meeting.take(arena, self.threads, 2)
         lists = arena.take(WIDE, capacity), arena.take(WIDE, capacity)
         arena.reuse(lists[1])  # The first maxima are spent once the first list is full.
         maxima = arena.take(WORD, groups + (_BATCH >> group_shift))  # See `take_maxima`.
-        return Shared(selector, partials, lists, maxima)
+        return Shared(selector, meeting, lists, maxima)
 
     @cute.kernel(preprocess=False)
     def kernel(
@@ -139,7 +135,12 @@ class LongRows(Kernel):
             for rank in loop(thread_index(), found, self.threads):
                 position = shift_right(~winners[rank].label, align.value)
                 row_indices[rank] = position - row.skew + first
-            self.store_values(winners, found, flip, softmax, row_values, shared.partials.of(FLOAT))
+
+            def value(rank: Int32) -> Int32:
+                return ordered(winners[rank].key << fmt.low_bits) ^ flip
+
+            largest = choose(flip == 0, Int32(0), found - 1)
+            into_row(row_values, value, found, largest, softmax, fmt, shared.meeting)
         for rank in loop(found + thread_index(), k, self.threads):
             row_indices[rank], row_values[rank] = Int32(-1), missing
 
@@ -175,12 +176,8 @@ class LongRows(Kernel):
             is_solid = below(first - first_solid, solid)
             peak.value = maximum(peak.value, *quad)
             floor.value = choose(is_solid, minimum(floor.value, *quad), floor.value)
-        extremes = [reduce_warp(floor.value, "min"), reduce_warp(peak.value, "max")]
-        shared.partials.set(warp_index(), extremes, lane_index() == 0)
-        sync_block()
-        floors, peaks = shared.partials[lane_index() & (self.threads // WARP - 1)]
-        low = choose(solid >= k, reduce_warp(floors, "min"), INT_MIN >> self.fmt.low_bits)
-        return join(low, 0), join(reduce_warp(peaks, "max"), -1)
+        lowest, highest = shared.meeting.reduce(("min", floor.value), ("max", peak.value))
+        return join(choose(solid >= k, lowest, INT_MIN >> self.fmt.low_bits), 0), join(highest, -1)
 
     def finer_levels(
         self, row: Row, coarsest: Row, depth: Int32, fan_shift: Int32
@@ -209,23 +206,3 @@ class LongRows(Kernel):
         with when(shift > 1):
             survivors.advance(listed(shift).chunk_maxima)
         survivors.advance(listed(choose(shift > 1, Int32(0), shift)).elements)
-
-    def store_values(
-        self, winners: View, k: Int32, flip: Int32, softmax: Int32, output: View, partials: View
-    ) -> None:
-        def value(rank: Int32) -> Int32:
-            return ordered(winners[rank].key << self.fmt.low_bits) ^ flip
-
-        with when(softmax == 0):
-            for rank in loop(thread_index(), k, self.threads):
-                output[rank] = value(rank)
-        for dtype in floats.if_softmax(softmax, self.fmt):
-            peak = floats.to_float(value(choose(flip == 0, Int32(0), k - 1)), dtype)
-            mine = Var(Float32(0))
-            for rank in loop(thread_index(), k, self.threads):
-                mine.value = mine.value + floats.exp(floats.to_float(value(rank), dtype) - peak)
-            shift = ceil_log2(minimum(k, self.threads))
-            scale = floats.reciprocal(reduce_threads(mine.value, operator.add, shift, partials))
-            for rank in loop(thread_index(), k, self.threads):
-                power = floats.exp(floats.to_float(value(rank), dtype) - peak)
-                output[rank] = floats.from_float(power * scale, dtype)

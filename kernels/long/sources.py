@@ -7,13 +7,14 @@ one bound applies at every level of the tournament.
 
 from dataclasses import dataclass
 
-from cutlass import Boolean, Int32, Int64
+from cutlass import Boolean, Int32, Int64, Uint32
 
+from kernels.block.ends import Ends
 from kernels.device.collective import WARP, lane_index, warp_index
-from kernels.device.flow import choose, loop, when
+from kernels.device.flow import loop, when
 from kernels.device.keys import element_keys, group_key
 from kernels.device.ptx import join
-from kernels.device.scalar import below, shift_right
+from kernels.device.scalar import shift_right
 from kernels.device.views import CHUNK, View, element
 from kernels.encoding import ordered
 from kernels.long.candidates import Source, Visitor
@@ -82,13 +83,9 @@ class Listed:
             keys = [key >> fmt.low_bits for key in element_keys(words, fmt)]
             visit(_adjacent(keys, chunk * fmt.per_chunk, self.align), [real] * fmt.per_chunk)
         with when((warp_index() == self.threads // WARP - 1) & ((row.skew | row.tail) != 0)):
-            lane = lane_index()
-            one_chunk = row.end < row.first  # The head then stops where the row does.
-            head_stop = choose(one_chunk, row.tail, fmt.per_chunk)
-            in_head = (row.skew > 0) & (lane >= row.skew) & (lane < head_stop)
-            real = in_head | (below(lane - fmt.per_chunk, row.tail) & ~one_chunk)
-            tail_position = Int64(row.end - 1) * fmt.per_chunk + Int64(lane)
-            position = choose(in_head, Int64(lane), tail_position)
-            bits = row.chunks.of(element(fmt)).get(position, real)
+            length = row.end * fmt.per_chunk + row.tail - row.skew
+            index, real = Ends.of(row.skew, length, fmt.per_chunk).taken_by(lane_index())
+            position = index + row.skew
+            bits = row.chunks.of(element(fmt)).get(Int64(Uint32(position)), real)
             key = ordered(bits ^ row.flip) >> fmt.low_bits
-            visit(_adjacent([key], Int32(position), self.align), [real])
+            visit(_adjacent([key], position, self.align), [real])

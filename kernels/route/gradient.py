@@ -15,7 +15,7 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64, cute
 
-from kernels.backward.kernel import Backward, Geometry
+from kernels.block.patch import Geometry, PatchKernel
 from kernels.device import floats
 from kernels.device.collective import (
     WARP,
@@ -30,12 +30,12 @@ from kernels.device.kernel import Kernel, Pointer
 from kernels.device.scalar import below, block_index
 from kernels.device.views import FLOAT, WORD, View, element
 from kernels.encoding import Format
-from kernels.route import DenseGradientSpec, scores
-from kernels.route.scores import SCORES, Total, fmax
+from kernels.route import SCORES, DenseGradientSpec, scores
+from kernels.route.scores import Total, fmax
 
 
-class SparseGradient(Backward):
-    """Builds patches as kernels/backward does. A token's winners lie within one warp."""
+class SparseGradient(PatchKernel):
+    """A token's winners lie within one warp."""
 
     def facts(self) -> dict[str, Any]:
         return {**super().facts(), "scores": SCORES}

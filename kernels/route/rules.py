@@ -1,7 +1,7 @@
 """A router's settings, and the steps between a lane's logits and its ranking values."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64
@@ -13,10 +13,9 @@ from kernels.device.ptx import lower_or_nan, times, touch
 from kernels.device.scalar import count
 from kernels.device.views import HALF_WORD, WORD, View
 from kernels.encoding import ordered
-from kernels.route import FITTED, scores
-from kernels.route.scores import SCORES, Across, Total, fmax
+from kernels.route import DTYPES, SCORES, scores
+from kernels.route.scores import Across, Total, fmax
 
-DTYPES = {"float32": 0, "bfloat16": 1, "float16": 2}
 NEGATIVE_INFINITY = -(1 << 23)  # As a float32's bits.
 _RIVALS = 4  # Groups that a lane compares its own with in one step, to overlap the shuffles.
 
@@ -59,12 +58,20 @@ class Rules(NamedTuple):
     group_top: Int32
     group_shift: Int32  # A group has 2**group_shift lanes.
 
+    @property
+    def needs_softmax(self) -> Boolean:
+        return (self.score == SCORES["softmax"]) & ((self.by_logits & self.normalize) == 0)
+
+    @property
+    def ranks_softmax(self) -> Boolean:
+        return (self.score == SCORES["softmax"]) & (self.by_logits == 0)
+
     def with_softmax(
         self, logits: Sequence[Float32], across: Across
     ) -> tuple[list[Float32], Total]:
         """The softmax if it ranks, or else the logits. The total is set if anything needs it."""
         result, total = Vars(logits), Vars([Float32(0)] * 2)
-        with when((self.score == SCORES["softmax"]) & ((self.by_logits & self.normalize) == 0)):
+        with when(self.needs_softmax):
             powers, found = scores.softmax_terms(result.values, across)
             total.values = found
             pairs = zip(result.values, powers, strict=True)
@@ -126,12 +133,12 @@ class Rules(NamedTuple):
         return [times(share, self.scale) for share in found]
 
 
-def facts(fit: Sequence[int]) -> dict[str, Any]:
-    return {"dtypes": DTYPES, "scores": SCORES, "constants": dict(zip(FITTED, fit, strict=False))}
+def facts(constants: Mapping[str, int]) -> dict[str, Any]:
+    return {"dtypes": DTYPES, "scores": SCORES, "constants": constants}
 
 
-def fitted(fit: Sequence[int], *arguments: Int32) -> Sequence[Int32]:
-    """The arguments named in `FITTED`, or a fit's constants, which remove branches and loops."""
+def fitted(constants: Mapping[str, int], *arguments: Int32) -> Sequence[Int32]:
+    """The arguments, or a fit's constants in the same order, which remove branches and loops."""
     for argument in arguments:
         touch(argument)
-    return [Int32(value) for value in fit] or arguments
+    return [Int32(value) for value in constants.values()] or arguments

@@ -17,8 +17,8 @@ from kernels.device.collective import Combine
 from kernels.device.floats import exp, reciprocal
 from kernels.device.flow import Vars, choose, when
 from kernels.device.ptx import fma, square_root, times
+from kernels.route import SCORES
 
-SCORES = {"softmax": 0, "sigmoid": 1, "sqrt_softplus": 2}
 Across = Callable[[Any, Combine], Any]  # Combines over a token's lanes, nearest lanes first.
 fmax = cute.arch.fmax  # It ignores a NaN.
 

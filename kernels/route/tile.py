@@ -2,40 +2,82 @@
 
     tile   | score + bias |  ->  | the same, or the lowest in a dropped group |  ->  winners
 
-The warp scores the logits as it loads them, and each lane then judges the group of its own segment.
-The tournament of kernels/short selects exactly, and the winners' logits are read again for the
-weights. A softmax needs a whole row first, so it is served only where the logits themselves rank.
+The warp scores the logits as it loads them, or for a softmax, once their rows are in the tile.
+Each lane then judges the group of its own segment, so every group starts on a lane of its own:
+
+    slots   | 0 1 2 3 | 4 5 _ _ | 6 7 8 9 | 10 11 _ _ |        two groups of six, in two lanes each
+
+The tournament of kernels/block selects exactly, and the winners' logits are read again for the
+weights.
 """
 
 import math
+import operator
 from functools import partial
-from typing import Any
+from itertools import cycle, islice
+from typing import Any, NamedTuple
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
+from kernels.block.tile import Tile
+from kernels.block.tiled import Place, TiledKernel
+from kernels.block.tournament import Tournament
 from kernels.device.collective import WARP, lane_index, reduce_lanes, sync_warp
-from kernels.device.flow import Vars, when
+from kernels.device.flow import Vars, choose, loop, when
 from kernels.device.kernel import Pointer
-from kernels.device.ptx import touch
-from kernels.device.scalar import divide
-from kernels.device.views import CHUNK, FLOAT, WORD, View, words
+from kernels.device.ptx import times, touch
+from kernels.device.scalar import divide, maximum, minimum, permute
+from kernels.device.views import CHUNK, FLOAT, HALF_WORD, WORD, Item, View, words
 from kernels.encoding import LOWEST_BITS, QUAD, Format
 from kernels.route import TileSpec
-from kernels.route.rules import DTYPES, Logits, Rules, facts, fitted, unpacked
-from kernels.route.scores import SCORES, Across, Total
-from kernels.short.kernel import Place, ShortRows
-from kernels.short.tile import Tile
+from kernels.route.rules import Logits, Rules, facts, fitted, unpacked
+from kernels.route.scores import Across, Total, softmax_terms
 
 
-class TileRouter(ShortRows):
+class Ranks(NamedTuple):
+    """Those of its token's winners that a lane holds."""
+
+    token: Int64
+    first: Int32
+    real: list[Boolean]  # Under k.
+    stored: list[Boolean]  # And of a token that exists.
+
+
+class Seating(NamedTuple):
+    """Where a token's experts lie among its slots."""
+
+    segment: int
+    is_full: Boolean  # Whether every slot has one.
+    group_size: Int32
+    rules: Rules
+
+    def _group(self, slot: Int32) -> Int32:
+        return divide(slot, self.segment)[0] >> self.rules.group_shift
+
+    def expert(self, slot: Int32) -> Int32:
+        gap = (self.segment << self.rules.group_shift) - self.group_size
+        return slot - self._group(slot) * gap
+
+    def left(self, slot: Int32) -> Int32:
+        """How many of its group's experts lie in this slot and after it, or at least a segment."""
+        group = self._group(slot)
+        left = (group + 1) * self.group_size - self.expert(slot)
+        return choose(self.is_full, Int32(self.segment), choose(group < self.rules.groups, left, 0))
+
+    @property
+    def in_quads(self) -> Boolean:
+        return self.group_size & (QUAD - 1) == 0
+
+
+class TileRouter(TiledKernel):
     def __init__(self, spec: TileSpec, fmt: Format) -> None:
         super().__init__(spec, fmt)
-        self.fit, narrow = spec.fit, self.segment <= 32
+        self.fit, narrow = spec.constants(), self.segment <= 32
         # The most threads per SM at which these compile without spills.
         resident = 768 if narrow else 512
         if spec.fit:
-            resident = 1024 if narrow or spec.fit[0] != DTYPES["float32"] else 896
-        self.resident_blocks = resident // self.threads
+            resident = 1024 if narrow or spec.fit.dtype != "float32" else 896
+        self.resident_blocks = self.resident_blocks or resident // self.threads
 
     def facts(self) -> dict[str, Any]:
         return {**super().facts(), **facts(self.fit)}
@@ -52,6 +94,7 @@ class TileRouter(ShortRows):
         n: Int32,
         k: Int32,
         dtype: Int32,
+        group_size: Int32,
         score: Int32,
         by_logits: Int32,
         normalize: Int32,
@@ -62,90 +105,172 @@ class TileRouter(ShortRows):
         group_shift: Int32,
     ) -> None:
         ruling = score, by_logits, normalize, groups, kept_groups, group_top, group_shift
-        dtype, n, k, *settings = fitted(self.fit, dtype, n, k, *ruling)
-        rules, by_logits = Rules(scale, *settings), settings[1]
-        source, across = Logits(logits, dtype), partial(reduce_lanes, lanes=self.spec.lanes)
+        dtype, n, k, *settings, group_size = fitted(self.fit, dtype, n, k, *ruling, group_size)
+        rules, source = Rules(scale, *settings), Logits(logits, dtype)
+        across = partial(reduce_lanes, lanes=self.spec.lanes)
+        seating = Seating(self.segment, n == self.spec.n, group_size, rules)
         touch(bias)  # A fit may have no use for it.
         for tile, place in self.my_tile(rows):
-            self.fill(tile, place, source, View(bias, CHUNK), n, rules)
-            total = self.drop_groups(tile, rules, across)
+            biases = partial(self.load_biases, View(bias, WORD), seating, ~rules.ranks_softmax)
+            early = biases() if self.fit else None  # Only a fit has the registers to load ahead.
+            loaded = self.load_logits(place, source, n, seating)
+            self.fill(tile, rules.ranking(loaded, early or biases()), seating)
+            total = self.take_softmax(tile, View(bias, WORD), seating, across)
+            self.drop_groups(tile, rules)
             # A 16-bit logit leaves room for its position, so no second selection is needed.
-            winners, found = self.select(tile, Int32(0), 0, (by_logits != 0) & ~source.is_wide)
+            has_room = (rules.by_logits != 0) & ~source.is_wide
+            winners, slots = Tournament(self.spec, self.fmt).select(tile, Int32(0), 0, has_room)
+            found = list(map(seating.expert, slots))
 
-            row, first = divide(lane_index(), self.spec.lanes)[0], self.lane_in_row() * self.slots
-            token, real = place.first_row + Int64(row), [first + i < k for i in range(self.slots)]
-            stored = [ok & (row < place.rows) for ok in real]
-            picked = Vars([winner.bitcast(Float32) for winner in winners])
-            with when(by_logits == 0):
-                picked.values = [
-                    source.one(token * Int64(n) + Int64(it), ok)
-                    for it, ok in zip(found, stored, strict=True)
-                ]
-            results = rules.weights(picked.values, real, total, across)
-            self.store(
-                place, Int32(0), k, (weights, experts), [it.bitcast(Int32) for it in results], found
-            )
+            ranks = self.my_ranks(place, k)
+            picked = self.chosen_logits(winners, found, ranks, source, n, rules)
+            results = [it.bitcast(Int32) for it in rules.weights(picked, ranks.real, total, across)]
+            self.store(place, Int32(0), k, (weights, experts), results, found)
             with when(chosen != 0):
-                for i, (logit, ok) in enumerate(zip(picked.values, stored, strict=True)):
-                    View(chosen, FLOAT).row(token, k).set(first + i, logit, ok)
+                for i, (logit, ok) in enumerate(zip(picked, ranks.stored, strict=True)):
+                    View(chosen, FLOAT).row(ranks.token, k).set(ranks.first + i, logit, ok)
 
-    def fill(
-        self, tile: Tile, place: Place, source: Logits, bias: View, n: Int32, rules: Rules
-    ) -> None:
-        """Lanes take adjacent quads. Unused slots get the lowest value, and lose every tie."""
-        row_quads, lane = tile.capacity // QUAD, lane_index()
-        targets = dict(tile.layout.across_lanes(tile.rows * row_quads))
-        whole, period = (n == tile.capacity) & (place.rows == tile.rows), math.lcm(WARP, row_quads)
-        columns = [divide(first + lane, row_quads)[1] for first in targets if first < period]
-        used = [(QUAD * column < n) | (n == tile.capacity) for column in columns]
-        wants_bias = (rules.by_logits == 0) & (bias.address != 0)
-        biases = [
-            bias.get(column, ok & wants_bias, 0) for column, ok in zip(columns, used, strict=True)
+    def my_ranks(self, place: Place, k: Int32) -> Ranks:
+        row, first = divide(lane_index(), self.spec.lanes)[0], self.lane_in_row() * self.slots
+        token, real = place.first_row + Int64(row), [first + i < k for i in range(self.slots)]
+        return Ranks(token, first, real, [ok & (row < place.rows) for ok in real])
+
+    def chosen_logits(
+        self,
+        winners: list[Int32],
+        experts: list[Int32],
+        ranks: Ranks,
+        source: Logits,
+        n: Int32,
+        rules: Rules,
+    ) -> list[Float32]:
+        """They are the winners themselves if the logits rank, and are otherwise read again."""
+        picked = Vars([winner.bitcast(Float32) for winner in winners])
+        with when(rules.by_logits == 0):
+            pairs = zip(experts, ranks.stored, strict=True)
+            picked.values = [source.one(ranks.token * Int64(n) + Int64(it), ok) for it, ok in pairs]
+        return picked.values
+
+    def my_quads(self) -> list[tuple[Int32, Int32]]:
+        """The row and the slot of each quad that this lane loads. Lanes take adjacent ones."""
+        row_quads, lane = self.spec.n // QUAD, lane_index()
+        period = math.lcm(WARP, row_quads)  # The slots repeat, which the compiler cannot tell.
+        places = {first: divide(first + lane, row_quads) for first in range(0, period, WARP)}
+        return [
+            (
+                places[first % period][0] + (first - first % period) // row_quads,
+                QUAD * places[first % period][1],
+            )
+            for first in range(0, self.tile_rows * row_quads, WARP)
         ]
 
-        def load(size: int) -> list[Int32]:
-            quads = View(source.address, words(size)).row(place.first_row, n >> 2)
-            loaded = Vars([Int32(0)] * (size * len(targets)))
+    def quads_in(self, tile: Tile) -> list[View]:
+        return [it for _, it in tile.layout.across_lanes(tile.rows * tile.capacity // QUAD)]
+
+    def my_segment(self, tile: Tile) -> list[View]:
+        quads = tile.layout.run(lane_index() * self.segment, WORD, self.segment)
+        return [quad.of(CHUNK) for quad in quads]
+
+    def load_biases(self, bias: View, seating: Seating, wanted: Boolean) -> list[Float32]:
+        period = math.lcm(WARP, self.spec.n // QUAD) // WARP
+        loaded = Vars([Int32(0)] * QUAD * period)
+        with when(wanted & (seating.rules.by_logits == 0) & (bias.address != 0)):
+            quads = [(seating.expert(it), seating.left(it)) for _, it in self.my_quads()[:period]]
+            loaded.values = _load_quads(bias, quads, seating.in_quads)
+        return [word.bitcast(Float32) for word in islice(cycle(loaded.values), self.segment)]
+
+    def load_logits(
+        self, place: Place, source: Logits, n: Int32, seating: Seating
+    ) -> list[Float32]:
+        whole = seating.is_full & (place.rows == self.tile_rows)
+
+        def load(item: Item) -> list[Int32]:
+            rows = View(source.address, item).row(place.first_row, n)
+            loaded = Vars([Int32(0)] * (self.segment * item.size // WORD.size))
             with when(whole):
-                loaded.values = [word for first in targets for word in quads.at(lane)[first]]
+                mine = rows.of(words(item.size)).at(lane_index())
+                loaded.values = [it for i in range(self.segment // QUAD) for it in mine[WARP * i]]
             with when(~whole):
-                places = (divide(first + lane, row_quads) for first in targets)
-                loaded.values = [
-                    word
-                    for row, column in places
-                    for word in quads.get(
-                        row * (n >> 2) + column, (row < place.rows) & (QUAD * column < n)
+                quads = [
+                    (
+                        row * n + seating.expert(slot),
+                        choose(row < place.rows, seating.left(slot), 0),
                     )
+                    for row, slot in self.my_quads()
                 ]
+                loaded.values = _load_quads(rows, quads, seating.in_quads)
             return loaded.values
 
         logits = Vars([Float32(0)] * self.segment)
         with when(source.is_wide):
-            logits.values = [word.bitcast(Float32) for word in load(4)]
+            logits.values = [word.bitcast(Float32) for word in load(WORD)]
         with when(~source.is_wide):
-            pairs = load(2)
+            pairs = load(HALF_WORD)
             for name in source.each_half_dtype():
                 logits.values = unpacked(pairs, name)
-        repeated = [
-            word.bitcast(Float32) for i in range(len(targets)) for word in biases[i % len(biases)]
-        ]
-        ranking = [value.bitcast(Int32) for value in rules.ranking(logits.values, repeated)]
-        for i, target in enumerate(targets.values()):
-            target[0] = ranking[QUAD * i : QUAD * (i + 1)]
-        with when(n != tile.capacity):
-            for i, target in enumerate(targets.values()):
-                target.set(0, [Int32(LOWEST_BITS)] * QUAD, ~used[i % len(used)])
+        return logits.values
+
+    def fill(self, tile: Tile, ranking: list[Float32], seating: Seating) -> None:
+        """From this lane's quads. Unused slots get the lowest value, and lose every tie."""
+        _store_quads(self.quads_in(tile), ranking)
+        with when(~seating.is_full):
+            sync_warp()
+            first, left = lane_index() * self.segment, self.in_segment(seating)
+            for i, quad in enumerate(self.my_segment(tile)):
+                quad.set(0, [Int32(LOWEST_BITS)] * QUAD, left <= QUAD * i)
+            for slot in loop(maximum(left, 0), minimum((left + QUAD - 1) & -QUAD, self.segment)):
+                tile.layout.at(first + slot, WORD)[0] = Int32(LOWEST_BITS)
         sync_warp()
 
-    def drop_groups(self, tile: Tile, rules: Rules, across: Across) -> Total:
-        """It has each row's logits at hand, so it also takes the total of a softmax."""
-        total, grouped = Vars([Float32(0)] * 2), rules.kept_groups < rules.groups
-        with when(grouped | ((rules.score == SCORES["softmax"]) & (rules.normalize == 0))):
-            segment = lane_index() * self.segment
-            ranking = [word.bitcast(Float32) for word in tile.read(segment, self.segment)]
-            _, total.values = rules.with_softmax(ranking, across)
-            with when(~rules.is_kept(ranking, self.spec.lanes)):
-                for target in tile.layout.run(segment, WORD, self.segment):
-                    target.of(CHUNK)[0] = [Int32(LOWEST_BITS)] * QUAD
-            sync_warp()
+    def in_segment(self, seating: Seating) -> Int32:
+        return seating.left(self.lane_in_row() * self.segment)
+
+    def take_softmax(self, tile: Tile, bias: View, seating: Seating, across: Across) -> Total:
+        """If it ranks, score + bias then replaces the logits in the tile."""
+        total = Vars([Float32(0)] * 2)
+        with when(seating.rules.needs_softmax):
+            logits = Vars(_read_quads(self.my_segment(tile)))
+            with when(~seating.is_full):
+                left, found = self.in_segment(seating), enumerate(logits.values)
+                logits.values = [choose(i < left, it, -math.inf) for i, it in found]
+            powers, total.values = softmax_terms(logits.values, across)
+            with when(seating.rules.ranks_softmax):
+                inverse = Total(*total.values).inverse
+                _store_quads(self.my_segment(tile), [times(it, inverse) for it in powers])
+                sync_warp()
+                biases = self.load_biases(bias, seating, Boolean(True))
+                scores = _read_quads(self.quads_in(tile))
+                self.fill(tile, list(map(operator.add, scores, biases)), seating)
         return Total(*total.values)
+
+    def drop_groups(self, tile: Tile, rules: Rules) -> None:
+        with when(rules.kept_groups < rules.groups):
+            segment = self.my_segment(tile)
+            with when(~rules.is_kept(_read_quads(segment), self.spec.lanes)):
+                for quad in segment:
+                    quad[0] = [Int32(LOWEST_BITS)] * QUAD
+            sync_warp()
+
+
+def _load_quads(source: View, quads: list[tuple[Int32, Int32]], aligned: Boolean) -> list[Int32]:
+    """The packed words of each (place, how many exist from there). The others are zero."""
+    size = source.item.size
+    loaded = Vars([Int32(0)] * (size * len(quads)))
+    with when(aligned):
+        found = [source.at(at).of(words(size)).get(0, left > 0, 0) for at, left in quads]
+        loaded.values = [word for quad in found for word in quad]
+    with when(~aligned):
+        starts = [(source.at(at), left) for at, left in quads]
+        singly = [start.get(i, left > i, 0) for start, left in starts for i in range(QUAD)]
+        pairs = zip(singly[::2], singly[1::2], strict=True)
+        loaded.values = singly if size == 4 else [permute(a, b, 0x5410) for a, b in pairs]
+    return loaded.values
+
+
+def _read_quads(quads: list[View]) -> list[Float32]:
+    return [word.bitcast(Float32) for quad in quads for word in quad.get()]
+
+
+def _store_quads(quads: list[View], values: list[Float32]) -> None:
+    for i, quad in enumerate(quads):
+        quad[0] = [it.bitcast(Int32) for it in values[QUAD * i : QUAD * (i + 1)]]

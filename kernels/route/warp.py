@@ -23,6 +23,7 @@ from kernels.device.collective import (
     Combine,
     any_lane,
     lane_index,
+    over_warp,
     reduce_lanes,
     reduce_warp,
     shuffle_from,
@@ -63,7 +64,7 @@ class Share(NamedTuple):
 class WarpRouter(Kernel):
     def __init__(self, spec: WarpSpec, fmt: Format) -> None:
         self.fmt, self.threads, self.share = fmt, _WARPS * WARP, spec.share
-        self.fit = spec.fit
+        self.fit = spec.constants()
 
     def facts(self) -> dict[str, Any]:
         return {**super().facts(), **facts(self.fit), "rows_per_block": _WARPS}
@@ -211,7 +212,7 @@ class WarpRouter(Kernel):
 def _across_winners(k: Int32, value: Any, combine: Combine) -> Any:
     """Over the first k lanes. The later ones hold what changes nothing."""
     if combine is fmax:  # One step. A NaN can upset it, but then every weight is NaN anyway.
-        return ordered(reduce_warp(ordered(value.bitcast(Int32)), "max")).bitcast(Float32)
+        return over_warp(value, "max")
     total = Var(value)
     for bits, needed in (((0, 1, 2), Boolean(True)), ((3, 4), k > 8)):
         with when(needed):

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
-from kernels.cut.sources import Run, Source
-from kernels.cut.stream import List, Part
-from kernels.cut.team import Team
+from kernels.block.meeting import Meeting
+from kernels.block.sources import Run, Source
+from kernels.block.stream import List, Part
+from kernels.block.team import Team
 from kernels.device import floats
 from kernels.device.collective import (
     WARP,
@@ -18,10 +19,11 @@ from kernels.device.collective import (
     sync_block,
     warp_index,
 )
-from kernels.device.flow import choose, loop, when
+from kernels.device.flow import Var, choose, loop, when
 from kernels.device.views import View, element
 from kernels.encoding import Format, ordered
-from kernels.sample.totals import THREADS, WARPS, Totals
+from kernels.sample import THREADS
+from kernels.sample.settings import Kept
 
 Logits = Callable[[Callable[[Float32], None]], None]  # Shows each once. A warp's are contiguous.
 
@@ -35,6 +37,11 @@ class Coding:
     fmt: Format
     dtype: str
 
+    @property
+    def infinity(self) -> int:
+        """The key of +inf. That of -inf is its complement."""
+        return {"float32": 0x7F800000, "bfloat16": 0x7F80, "float16": 0x7C00}[self.dtype]
+
     def logit(self, bits: Int32) -> Float32:
         return cute.arch.fmax(floats.to_float(bits, self.dtype), -math.inf)
 
@@ -44,8 +51,10 @@ class Coding:
     def of_key(self, key: Int32) -> Float32:
         return self.logit(ordered(key << self.fmt.low_bits))
 
-    def keys(self, logits: Logits) -> Source:
-        return lambda visit: logits(lambda logit: visit(self.key(logit)))
+    def keys(self, elements: View, length: Int32) -> Source:
+        return lambda visit: self.logits(self.share(elements, length))(
+            lambda it: visit(self.key(it))
+        )
 
     def share(self, elements: View, length: Int32) -> Run:
         run = Run.share(self.fmt, THREADS, elements.of(element(self.fmt)), length, Int32(0))
@@ -55,11 +64,26 @@ class Coding:
         return lambda visit: run.each(lambda bits: visit(self.logit(bits)))
 
 
-def pool(own: List, count: Int32, pooled: List, team: Team, totals: Totals) -> Int32:
-    """Gives every block the team's lists, end to end. Returns their length, or 0 if too long."""
-    (counts,) = map(Int32, totals.of_each_block(team, [Int64(count)]))
+def largest(logits: Logits) -> Float32:
+    """Of the logits that this thread is shown."""
+    found = Var(Float32(-math.inf))
+
+    def see(logit: Float32) -> None:
+        found.value = cute.arch.fmax(found.value, logit)
+
+    logits(see)
+    return found.value
+
+
+def lowest_kept(logits: Logits, kept: Kept) -> Float32:
+    return -largest(lambda see: logits(lambda it: see(choose(kept.holds(it), -it, -math.inf))))
+
+
+def pool(own: List, count: Int32, pooled: List, team: Team, meeting: Meeting) -> Int32:
+    """Gives every block the team's lists, end to end. Returns their length, even if too long."""
+    (counts,) = meeting.of_each_block(team, [count])
     upto, source = running_sum(counts), warp_index() & (team.size - 1)
-    total = shuffle_from(upto, WARPS - 1)
+    total = shuffle_from(upto, team.size - 1)
     with when(total <= own.capacity):
         start, length = shuffle_from(upto - counts, source), shuffle_from(counts, source)
         first = (warp_index() >> team.shift) * WARP + lane_index()
@@ -67,7 +91,7 @@ def pool(own: List, count: Int32, pooled: List, team: Team, totals: Totals) -> I
             found = [team.read(it.at(i), source, Boolean(True)) for it in own[:2]]
             pooled.indices[start + i], pooled.elements[start + i] = found
     sync_block()
-    return choose(total <= own.capacity, total, 0)
+    return total
 
 
 @dataclass(frozen=True)

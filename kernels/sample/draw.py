@@ -7,24 +7,52 @@
 Each level knows the masses of its parts, so only the part that holds the target is read again.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from kernels.cut.team import Team
-from kernels.device import ptx
-from kernels.device.collective import sync_block
+from kernels.block.meeting import Meeting, Scan
+from kernels.block.team import Team
+from kernels.device import floats, ptx
+from kernels.device.collective import sum_before, sync_block
 from kernels.device.flow import Var, Vars, choose, repeat, when
+from kernels.device.kernel import Pointer
 from kernels.device.layout import Arena
 from kernels.device.scalar import thread_index
-from kernels.device.views import WIDE, View, words
+from kernels.device.views import FLOAT, WIDE, WORD, View, record
 from kernels.encoding import QUAD
+from kernels.sample import THREADS
 from kernels.sample.candidates import Candidates, Logits
-from kernels.sample.totals import THREADS, Prefix, Totals, before_lane, over_warp
 
 MassOf = Callable[[Float32], Int64]  # 0 for a logit that is not kept.
 MOST_AT_ONCE = QUAD * THREADS  # The logits that the last step takes.
+
+
+class Stretch(NamedTuple):
+    """Adjacent candidates, and how far into their mass the target lies."""
+
+    first: Int32
+    length: Int32
+    target: Int64
+
+
+class Drawn(NamedTuple):
+    """Where a row's results go."""
+
+    tokens: Pointer
+    logprobs: Pointer  # Or 0.
+    row: Int32 | Int64
+
+    def write(self, token: Int32, mass: Int64, total: Int64, greedy: Boolean) -> None:
+        View(self.tokens, WORD)[self.row] = token
+        with when(self.logprobs != 0):
+            share = Float32(mass) * floats.reciprocal(Float32(total))
+            is_certain = greedy | (mass == total)
+            logprob = choose(is_certain, Float32(0), cute.arch.fmin(ptx.log2(share), 0.0))
+            View(self.logprobs, FLOAT)[self.row] = logprob * math.log(2)
 
 
 def added_up(logits: Logits, mass_of: MassOf) -> Int64:
@@ -40,62 +68,98 @@ def added_up(logits: Logits, mass_of: MassOf) -> Int64:
 
 @dataclass(frozen=True)
 class Draw:
-    totals: Totals
+    meeting: Meeting
     mailbox: View
+    # These wait here, where they take no registers.
+    fraction: View  # Of the kept mass, in 64 bits.
+    total: View  # The kept mass, unless it is a list's.
+    greedy: View
 
     @classmethod
     def take(cls, arena: Arena) -> "Draw":
-        return cls(Totals.take(arena), arena.take(WIDE, 2))
+        waiting = (arena.take(it, 1, whole_chunks=True) for it in (WIDE, WIDE, WORD))
+        return cls(Meeting.take(arena, THREADS, 2), arena.take(WIDE, 2), *waiting)
+
+    def start(self, bits: Pointer, row: Int32, greedy: Boolean) -> None:
+        """Call once, before a barrier. A greedy row takes the first of its maxima."""
+        leads = thread_index() == 0
+        fraction = View(bits, WIDE).get(row, leads & (bits != 0), 0)
+        self.fraction.set(0, choose(greedy, Int64(0), fraction), leads)
+        self.greedy.set(0, Int32(greedy), leads)
+
+    def aim(self, total: Int64) -> Int64:
+        """The target, from the row's kept mass. Call once, before a barrier."""
+        self.total.set(0, total, thread_index() == 0)
+        return ptx.high_product(self.fraction[0], total)
 
     def __call__(
         self,
         candidates: Candidates,
         mass_of: MassOf,
         mine: Int64,
-        bits: Int64,
         team: Team,
-        token: View,
+        drawn: Drawn,
     ) -> None:
-        """`mine` is the kept mass of this thread's candidates. `bits` is a fraction of all."""
-        state = Vars([Int32(0), candidates.count, Int64(0)])  # A list is short enough as it is.
+        """`mine` is the kept mass of this thread's candidates."""
+        stretch = Vars(Stretch(Int32(0), candidates.count, Int64(0)))  # A list is short as it is.
         with when(~candidates.is_listed):
-            (prefix,) = self.totals.prefixes(mine)
-            (by_block,) = self.totals.of_each_block(team, [prefix.total])
-            target = ptx.high_product(bits, over_warp(by_block)) - before_lane(by_block, team.rank)
-            state.values = Int32(0), Int32(0), target
-            with when((target >= 0) & (target < prefix.total)):
-                run = candidates.in_part(Int32(0), candidates.part.length)
-                state.values = self._narrow(mine, prefix, target, run.first, run.length)
-        with repeat(lambda: state.values[1] > MOST_AT_ONCE):
-            first, length, target = state.values
+            stretch.values = self._in_team(candidates, mine, team)
+        self.within(candidates, mass_of, Stretch(*stretch.values), drawn)
+
+    def within(self, candidates: Candidates, mass_of: MassOf, start: Stretch, drawn: Drawn) -> None:
+        """Narrows a stretch until each thread can take four of its logits, and then picks one."""
+        stretch = Vars(start)
+        with repeat(lambda: Stretch(*stretch.values).length > MOST_AT_ONCE):
+            first, length, target = stretch.values
             run = candidates.in_part(first, length)
             mine = added_up(candidates.coding.logits(run), mass_of)
-            (prefix,) = self.totals.prefixes(mine)
-            state.values = self._narrow(mine, prefix, target, first + run.first, run.length)
+            (scan,) = self.meeting.scan(mine)
+            stretch.values = self._narrow(
+                mine, scan, Stretch(first + run.first, run.length, target)
+            )
+        with when(Stretch(*stretch.values).length != 0):
+            self._pick(candidates, mass_of, Stretch(*stretch.values), drawn)
 
-        first, length, target = state.values
-        with when(length != 0):
-            steps = [QUAD * thread_index() + i for i in range(QUAD)]
-            logits = [candidates.logit_at(first + step, step < length) for step in steps]
-            masses = [
-                choose(i < length, mass_of(it), 0) for i, it in zip(steps, logits, strict=True)
-            ]
-            ((_, before, total),) = self.totals.prefixes(sum(masses[1:], masses[0]))
-            target = choose(candidates.is_listed, ptx.high_product(bits, total), target)
-            for step, mass in zip(steps, masses, strict=True):
-                with when(_holds(before, mass, target)):
-                    token[0] = candidates.index_at(first + step)
-                before = before + mass
+    def _in_team(self, candidates: Candidates, mine: Int64, team: Team) -> Stretch:
+        """The warp's share that holds the target. It is empty in all blocks but one."""
+        (scan,) = self.meeting.scan(mine)
+        total = scan.total()
+        (by_block,) = self.meeting.of_each_block(team, [total])
+        target = self.aim(sum_before(by_block, team.size)) - sum_before(by_block, team.rank)
+        stretch = Vars(Stretch(Int32(0), Int32(0), target))
+        with when(_holds(Int64(0), total, target)):
+            run = candidates.in_part(Int32(0), candidates.part.length)
+            stretch.values = self._narrow(mine, scan, Stretch(run.first, run.length, target))
+        return Stretch(*stretch.values)
 
-    def _narrow(
-        self, mine: Int64, prefix: Prefix, target: Int64, first: Int32, length: Int32
-    ) -> list[Int32]:
-        """Tells the block which warp's logits hold the target, and how far into them it lies."""
-        with when(_holds(prefix.before, mine, target)):
-            self.mailbox.of(words(2))[0] = [first, length]
-            self.mailbox[1] = target - prefix.before_warp
+    def _narrow(self, mine: Int64, scan: Scan, warps: Stretch) -> Stretch:
+        """Tells the block which of its warps' stretches holds the target."""
+        in_warp = warps._replace(target=warps.target - scan.before_warp())
+        return self.announce(in_warp, mine, scan.in_warp)
+
+    def announce(self, stretch: Stretch, mass: Int64, before: Int64 | int = 0) -> Stretch:
+        """The stretch of the one thread whose mass, `before` into it, holds the target."""
+        mailbox = self.mailbox.of(record(stretch))
+        with when(_holds(Int64(before), mass, stretch.target)):
+            mailbox[0] = stretch
         sync_block()
-        return [*self.mailbox.of(words(2)).get(), self.mailbox[1]]
+        return Stretch(*mailbox.get())
+
+    def _pick(
+        self, candidates: Candidates, mass_of: MassOf, stretch: Stretch, drawn: Drawn
+    ) -> None:
+        first, length, target = stretch
+        steps = [QUAD * thread_index() + i for i in range(QUAD)]
+        logits = [candidates.logit_at(first + step, step < length) for step in steps]
+        masses = [choose(i < length, mass_of(it), 0) for i, it in zip(steps, logits, strict=True)]
+        (scan,) = self.meeting.scan(sum(masses[1:], masses[0]))
+        total = choose(candidates.is_listed, scan.total(), self.total[0])
+        target = choose(candidates.is_listed, ptx.high_product(self.fraction[0], total), target)
+        before = scan.before()
+        for step, mass in zip(steps, masses, strict=True):
+            with when(_holds(before, mass, target)):
+                drawn.write(candidates.index_at(first + step), mass, total, self.greedy[0] != 0)
+            before = before + mass
 
 
 def _holds(before: Int64, mass: Int64, target: Int64) -> Boolean:

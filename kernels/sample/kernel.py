@@ -5,7 +5,7 @@
                                                                         |
     a token  <-  draw.py  <-  min_p  <-  top_p, in nucleus.py  <-  the peak
 
-Why it is exact, and repeats. Top-k uses the counting search of kernels/cut, and keeps all ties.
+Why it is exact, and repeats. Top-k uses the counting search of kernels/block, and keeps all ties.
 Probabilities are integer masses relative to the row's peak, so no sum depends on its order. The
 list is in index order and holds all that top-k keeps, so both paths give the same token, for any
 size of team. A listed row is read once. Any other is read for its peak and for its masses, and
@@ -13,41 +13,44 @@ once more for top-p.
 """
 
 import math
-from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from kernels.cut.search import Search
-from kernels.cut.shortlist import FACTS, Sampling, Shortlist
-from kernels.cut.stream import TILE, List, Part, Stream
-from kernels.cut.team import Team
+from kernels.block.meeting import Meeting
+from kernels.block.search import Found, Search
+from kernels.block.shortlist import FACTS, Bound, Shortlist
+from kernels.block.stream import TILE, List, Part, Stream
+from kernels.block.team import Team
 from kernels.device import floats
-from kernels.device.collective import WARP, sync_block
+from kernels.device.collective import sync_block
 from kernels.device.flow import Var, Vars, choose, when
 from kernels.device.kernel import Kernel, Pointer
 from kernels.device.layout import Arena
-from kernels.device.scalar import below, block_index, thread_index
-from kernels.device.views import FLOAT, WIDE, WORD, Item, View, element, raw, words
+from kernels.device.scalar import below, maximum, thread_index
+from kernels.device.views import FLOAT, WORD, Item, View, element, raw
 from kernels.encoding import Format
-from kernels.sample import SampleSpec
-from kernels.sample.candidates import Candidates, Coding, Logits, pool
-from kernels.sample.draw import MOST_AT_ONCE, Draw, added_up
+from kernels.sample import THREADS, SampleSpec
+from kernels.sample.candidates import Candidates, Coding, largest, lowest_kept, pool
+from kernels.sample.draw import MOST_AT_ONCE, Draw, Drawn, added_up
 from kernels.sample.nucleus import Nucleus, Range
 from kernels.sample.settings import Kept, Masses, Settings
 from kernels.sample.stash import INFINITE, STASH_SLOTS, Bracket, Stash
-from kernels.sample.totals import THREADS, Totals
 
-_SEARCH_BINS = 256  # As in kernels/cut.
+_MOST_TIES = MOST_AT_ONCE // 2  # That a list takes. More would often overflow it.
+_MOST_STASHED = THREADS * STASH_SLOTS // 4  # A k whose best fit the stash, which saves the survey.
 
 
 class Shared(NamedTuple):
     tiles: View  # The stream's. Then the pooled list lies here, or else the stash.
     pooled: List
     search: Search
-    tallies: View
-    peaks: View
-    totals: list[Totals]  # For the lists, the peak and the lowest kept logit.
+    tallies: Meeting
+    sample_peaks: Meeting
+    list_lengths: Meeting
+    peaks: Meeting
+    cuts: Meeting
     nucleus: Nucleus
     draw: Draw
     list: List
@@ -68,10 +71,12 @@ class Sampler(Kernel):
             List(it.take(WORD, MOST_AT_ONCE), it.take(item, MOST_AT_ONCE), MOST_AT_ONCE)
             for it in (Arena(tiles.address), arena)
         )
-        search = Search.take(arena, self.fmt, _SEARCH_BINS)
-        tallies, peaks = arena.take(words(2), WARP), arena.take(WORD, WARP)
-        steps = [Totals.take(arena) for _ in range(3)], Nucleus.take(arena), Draw.take(arena)
-        return Shared(tiles, pooled, search, tallies, peaks, *steps, own)
+        search, tallies = Search.take(arena, self.fmt, THREADS), Meeting.take(arena, THREADS, 2)
+        sample_peaks, lengths, peaks, cuts = (Meeting.take(arena, THREADS) for _ in range(4))
+        nucleus, draw = Nucleus.take(arena), Draw.take(arena)
+        return Shared(
+            tiles, pooled, search, tallies, sample_peaks, lengths, peaks, cuts, nucleus, draw, own
+        )
 
     @cute.kernel(preprocess=False)
     def kernel(
@@ -83,37 +88,34 @@ class Sampler(Kernel):
         min_p: Pointer,
         bits: Pointer,  # (rows, 2): random words. If 0, the result is the cut and not a token.
         result: Pointer,  # (rows,)
+        logprobs: Pointer,  # (rows,), or 0
         n: Int64,
         team_shift: Int32,  # A row has 2**team_shift blocks.
         sample_shift: Int32,  # The sample is one part in 2**sample_shift of the row.
         most_listed: Int32,  # The largest k whose list fits.
     ) -> None:
-        row_index, length = block_index() >> team_shift, Int32(n)
-        team = Team(block_index() - (row_index << team_shift), team_shift, self.has_clusters)
-        k = Settings.of(row_index, length, temperature, top_k, top_p, min_p).k
-        row = View(x, element(self.fmt)).row(row_index, n).held()
+        row_index, team = Team.of_block(team_shift, self.has_clusters)
+        row, length = View(x, element(self.fmt)).row(row_index, n).held(), Int32(n)
+        # They are read again after top-k, which spares that step some registers.
+        read_settings = partial(Settings.of, row_index, length, temperature, top_k, top_p, min_p)
+        greedy, _, k, *_ = read_settings()
         shared = self.layout(Arena.of_block(held=True))
-        shared = shared._replace(search=shared.search.started())
-        shared.nucleus.clear()
+        shared = shared._replace(search=shared.search.started(), nucleus=shared.nucleus.started())
+        shared.draw.start(bits, row_index, greedy)
         sync_block()
 
-        listable = below(k - 1, most_listed)
-        candidates, floor = self.top_k(shared, row, length, k, listable, sample_shift, team)
-        with when(~candidates.is_listed | (team.rank == 0)):
+        candidates, floor = self.top_k(shared, row, length, k, most_listed, sample_shift, team)
+        with when(~candidates.is_listed | (team.rank == 0)):  # One block finishes a list alone.
             crew = team._replace(shift=choose(candidates.is_listed, Int32(0), team.shift))
-            # Read again, which spares the steps above some registers.
-            settings = Settings.of(row_index, length, temperature, top_k, top_p, min_p)
-            fraction = View(bits, WIDE).get(row_index, (bits != 0) & ~settings.greedy, 0)
-            peak = _largest(candidates.logits, shared.totals[1], crew)
+            settings, draws = read_settings(), bits != 0
+            (peak,) = shared.peaks.reduce(("max", largest(candidates.logits)), team=crew)
             kept = Kept(Masses.under(peak, settings, length), floor, settings.too_deep)
-            kept, mine = self.top_p(shared, candidates, kept, settings, bits != 0, crew)
-            with when(bits != 0):
-                token = View(result, WORD).at(row_index)
-                shared.draw(candidates, kept.mass, mine, fraction, crew, token)
-            with when(bits == 0):
-                lowest = self.lowest(candidates, kept, shared.totals[2], crew)
-                cuts = View(result, element(self.fmt))
-                cuts.set(row_index, lowest, (thread_index() | crew.rank) == 0)
+            kept, mass = self.top_p(shared, candidates, kept, settings, draws, crew)
+            with when(draws):
+                shared.draw(candidates, kept.mass, mass, crew, Drawn(result, logprobs, row_index))
+            with when(~draws):
+                cut = View(result, element(self.fmt)).at(row_index)
+                self.write_cut(shared, candidates, kept, settings, crew, cut)
         team.finish_reading()
         team.wait_for_readers()
 
@@ -123,29 +125,53 @@ class Sampler(Kernel):
         row: View,
         length: Int32,
         k: Int32,
-        listable: Boolean,
+        most_listed: Int32,
         sample_shift: Int32,
         team: Team,
     ) -> tuple[Candidates, Float32]:
         """The candidates, and a floor that just the best k of them and their ties reach."""
         coding, search, zero = self.coding, shared.search, Int32(0)
         part = Part.of(row, zero, length, team)
-        stream = Stream(self.fmt, THREADS, part, shared.tiles, shared.tallies)
-        shortlist = Shortlist(search, stream, row, length, zero, shared.peaks)
-        listed, count, floor = Var(Boolean(False)), Var(zero), Var(search.everything[0])
-        with when(listable):
-            for bound in shortlist.bounds(Sampling.for_k(k, sample_shift), team, listed):
-                key = choose(bound.key == 0, Int32(-1), bound.key)  # Both zeros, or neither.
-                mine = stream.collect(key, zero, shared.list, quota=zero)
-                count.value = pool(shared.list, mine, shared.pooled, team, shared.totals[0])
-                keys = coding.keys(coding.logits(coding.share(shared.pooled.elements, count.value)))
-                cut = search.run(keys, k, start=(key, bound.shift))
-                listed.value, floor.value = cut.found, cut.low
-        with when(~listed.value & (k != 0)):
-            keys = coding.keys(coding.logits(coding.share(part.elements, part.length)))
-            floor.value = search.run(keys, k, team).low
-        candidates = Candidates(coding, listed.value, shared.pooled, count.value, part)
+        found, count, floor = Var(k == 0), Var(zero), Var(search.everything[0])
+        with when(below(k - 1, most_listed)):
+            stream = Stream(self.fmt, THREADS, part, shared.tiles, shared.tallies)
+            adjust = partial(self.with_all_ties, maximum(k, Int32(_MOST_TIES) >> sample_shift))
+            shortlist = Shortlist(
+                search, stream, row, length, zero, shared.sample_peaks, shared.list, adjust
+            )
+            settle = partial(self.settle, shared, k, team)
+            cut, listed = shortlist.collect(k, sample_shift, team, settle)
+            found.value, count.value, floor.value = cut.found, listed, cut.low
+        with when(~found.value):
+            floor.value = search.run(coding.keys(part.elements, part.length), k, team).low
+        candidates = Candidates(coding, count.value != 0, shared.pooled, count.value, part)
         return candidates, coding.of_key(floor.value)
+
+    def with_all_ties(self, too_many: Int32, bound: Bound) -> Bound:
+        """A list takes all ties of its bound, with both zeros, or else none: then `crowd` is 1.
+
+        It leaves out -inf, and a key that the sample has `too_many` of, which is at least k.
+        """
+        infinity, is_zero = self.coding.infinity, below(bound.key + 1, 2)
+        is_crowded = (bound.key <= ~infinity) | (bound.crowd >= too_many) & (bound.key <= infinity)
+        above = choose(is_zero, Int32(0), maximum(bound.key, ~infinity)) + 1
+        key = choose(is_crowded, above, choose(is_zero, Int32(-1), bound.key))
+        return Bound(key, bound.shift, Int32(0), Int32(is_crowded))
+
+    def settle(
+        self, shared: Shared, k: Int32, team: Team, count: Int32, bound: Bound
+    ) -> tuple[Found, Int32]:
+        """The floor, and the list's length if it holds all the mass that is kept. Otherwise 0.
+
+        If fewer than k lie above a crowd, the crowd is the floor. Only one of -inf has no mass.
+        """
+        total = pool(shared.list, count, shared.pooled, team, shared.list_lengths)
+        is_short = (bound.crowd != 0) & (total < k)
+        keys = self.coding.keys(shared.pooled.elements, choose(total <= MOST_AT_ONCE, total, 0))
+        cut = shared.search.run(keys, choose(is_short, Int32(1), k), start=bound.start)
+        suffices = cut.found & (~is_short | (bound.key == -self.coding.infinity))
+        floor = choose(is_short, bound.key - 1, cut.low)
+        return cut._replace(found=cut.found | is_short, low=floor), choose(suffices, total, 0)
 
     def top_p(
         self,
@@ -157,39 +183,52 @@ class Sampler(Kernel):
         team: Team,
     ) -> tuple[Kept, Int64]:
         """Raises the floor. For a draw from the row itself, it also gives this thread's mass."""
-        (masses, floor, too_deep), nucleus, whole = kept, shared.nucleus, ~candidates.is_listed
-        bracket = Vars([Int32(0), Int32(INFINITE + 1)])
-        with when((settings.p < 1) & whole):
-            bracket.values = nucleus.survey(candidates.logits, floor, masses, settings.p, team)
-        cuts = (settings.p < 1) & (bracket.values[0] < too_deep)  # Or else min_p drops more.
-        ends = Bracket(*(choose(cuts, end, too_deep) for end in bracket.values))
-        stash = Stash(candidates.logits, floor, masses, ends, shared.tiles)
-        with when((cuts | draws) & whole):
+        whole = ~candidates.is_listed
+        raises_floor, bracket = self.bracket(shared.nucleus, candidates, kept, settings, team)
+        above = choose(whole, kept.floor, -math.inf)  # A list's search needs the floor's ties too.
+        stash = Stash(candidates.logits, above, kept.masses, bracket, shared.tiles)
+        with when((raises_floor | draws) & whole):
             stash.fill()
-        raised, mine = Var(floor), Var(stash.sums.values[1])
-        with when(cuts):
-            highest = self.coding.key(2 * masses.half_peak) + 1  # Halving may round a denormal.
-            start = Vars([self.coding.key(floor), highest, Int64(0)])
+
+        floor, mass = Var(kept.floor), Var(stash.mass_above.value)
+        with when(raises_floor):
+            lowest = self.coding.key(kept.floor)
+            highest = self.coding.key(2 * kept.masses.half_peak) + 1  # Halving rounds denormals.
+            start = Vars(Range(lowest, highest, Int64(0)))
             with when(whole):
-                start.values = nucleus.measure(stash, self.coding, settings, team)
-            arguments = Range(*start.values), self.coding, masses, settings, team
-            raised.value = nucleus.search(stash.logits, *arguments)
-            with when(draws & whole):
-                mine.value += added_up(stash.logits, kept._replace(floor=raised.value).mass)
-        return kept._replace(floor=raised.value), mine.value
+                start.values = shared.nucleus.measure(stash, self.coding, settings, team)
+            keeps_all = (Range(*start.values).high == lowest) & kept.holds(kept.floor)
+            mass.value = choose(keeps_all, stash.mass.value, mass.value)
+            floor.value = shared.nucleus.search(
+                stash.logits, Range(*start.values), self.coding, kept.masses, settings, team
+            )
+            with when(draws & whole & ~keeps_all):
+                mass.value += added_up(stash.logits, kept._replace(floor=floor.value).mass)
+        return kept._replace(floor=floor.value), mass.value
 
-    def lowest(self, candidates: Candidates, kept: Kept, totals: Totals, team: Team) -> Int32:
-        def negated(visit: Callable[[Float32], None]) -> None:
-            candidates.logits(lambda logit: visit(choose(kept.holds(logit), -logit, -math.inf)))
+    def bracket(
+        self, nucleus: Nucleus, candidates: Candidates, kept: Kept, settings: Settings, team: Team
+    ) -> tuple[Boolean, Bracket]:
+        """Whether top-p can drop what min-p keeps, and where its cut lies. If not, min-p's cut."""
+        ends = Vars(Bracket(Int32(0), Int32(INFINITE + 1)))
+        with when((settings.p < 1) & ~candidates.is_listed & ~below(settings.k - 1, _MOST_STASHED)):
+            ends.values = nucleus.survey(
+                candidates.logits, kept.floor, kept.masses, settings.p, team
+            )
+        matters = (settings.p < 1) & (Bracket(*ends.values).near < kept.too_deep)
+        return matters, Bracket(*(choose(matters, end, kept.too_deep) for end in ends.values))
 
-        return floats.from_float(-_largest(negated, totals, team), self.coding.dtype)
-
-
-def _largest(logits: Logits, totals: Totals, team: Team) -> Float32:
-    mine = Var(Float32(-math.inf))
-
-    def see(logit: Float32) -> None:
-        mine.value = cute.arch.fmax(mine.value, logit)
-
-    logits(see)
-    return totals.of_team(team, mine.value)[0]
+    def write_cut(
+        self,
+        shared: Shared,
+        candidates: Candidates,
+        kept: Kept,
+        settings: Settings,
+        team: Team,
+        cut: View,
+    ) -> None:
+        (lowest,) = shared.cuts.reduce(("min", lowest_kept(candidates.logits, kept)), team=team)
+        is_short = candidates.is_listed & (kept.floor == -math.inf)
+        keeps_masked = is_short & ~(settings.p < 1) & (kept.too_deep > INFINITE)
+        lowest = choose(keeps_masked, Float32(-math.inf), lowest)
+        cut.set(0, floats.from_float(lowest, self.coding.dtype), (thread_index() | team.rank) == 0)

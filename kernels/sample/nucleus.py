@@ -9,18 +9,18 @@ The survey's bounds always hold, so it decides the time and never the result.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from cutlass import Float32, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
-from kernels.cut.team import Team
-from kernels.device import ptx
+from kernels.block.histogram import MOST_BINS, Histogram, add_mass
+from kernels.block.meeting import Meeting, Scan
+from kernels.block.team import Team
 from kernels.device.collective import sync_block
 from kernels.device.flow import Var, Vars, choose, repeat, when
 from kernels.device.layout import Arena
 from kernels.device.scalar import (
-    below,
     bit_length,
     maximum,
     minimum,
@@ -29,16 +29,20 @@ from kernels.device.scalar import (
     unsigned_minimum,
 )
 from kernels.device.views import WIDE, WORD, View, words
+from kernels.sample import THREADS
 from kernels.sample.candidates import Coding, Logits
+from kernels.sample.draw import added_up
 from kernels.sample.settings import Masses, Settings
-from kernels.sample.stash import INFINITE, Bracket, Stash
-from kernels.sample.totals import THREADS, Prefix, Totals
+from kernels.sample.stash import INFINITE, STASH_SLOTS, Bracket, Stash
 
 _BIN_SHIFT = 18  # The survey has 32 bins for each doubling of depth: fewer widen the stash.
 _FIRST_BIN = (0x42000000 >> _BIN_SHIFT) - THREADS  # Its last bin reaches depth 32 and runs on.
 _MARGIN = 1.001  # Covers the rounding of the survey's bounds.
-_DIGIT_BITS = 8  # Per pass of the search: more save a pass, but a team must add up every bin.
-_BINS = 1 << _DIGIT_BITS
+_DIGIT_BITS = MOST_BINS.bit_length() - 1
+# Masses are rounded to integers, so two logits can weigh up to 2 less than twice the lightest. That
+# stays over one and a half times it, less this margin, however small they are.
+_ROUNDING = 8
+_CROWD_BITS = (THREADS * STASH_SLOTS // 2).bit_length() - 1
 
 
 class Range(NamedTuple):
@@ -48,24 +52,69 @@ class Range(NamedTuple):
     high: Int32
     need: Int64
 
+    @property
+    def _shift(self) -> Int32:
+        return maximum(bit_length(self.high - self.low) - _DIGIT_BITS, 0)
+
+    def weigh(self, logits: Logits, coding: Coding, masses: Masses, bins: View) -> None:
+        """Adds the mass of each logit in the range to its bin.
+
+        A thread holds back what it has for one bin, or many ties would queue there.
+        """
+        shift, digit, held = self._shift, Var(Int32(0)), Var(Int64(0))
+
+        def hand_over(condition: Boolean) -> None:
+            with when(condition):
+                add_mass(bins.at(digit.value), held.value)
+                held.value = Int64(0)
+
+        def add(logit: Float32) -> None:
+            distance = coding.key(logit) - self.low
+            with when(Uint32(distance) <= Uint32(self.high - self.low)):
+                hand_over((shift_right(distance, shift) != digit.value) & (held.value != 0))
+                digit.value = shift_right(distance, shift)
+                held.value += masses.of(logit)
+
+        logits(add)
+        hand_over(held.value != 0)
+
+    def narrowed(
+        self,
+        histogram: Histogram,
+        coding: Coding,
+        masses: Masses,
+        settings: Settings,
+        team: Team | None,
+    ) -> "Range":
+        """The bin in which the mass from the top reaches the need, or its only logit's floor."""
+        crossing = histogram.crossing(
+            lambda total: choose(self.need == 0, settings.share_of(total), self.need), team
+        )
+        low = self.low + (crossing.digit << self._shift)
+        lightest = masses.of(coding.of_key(low))
+        holds_one_logit = crossing.inside + _ROUNDING < lightest + (lightest >> 1)
+        width = unsigned_minimum(self.high - low, (Int32(1) << self._shift) - 1)
+        return Range(low, choose(holds_one_logit, low, low + width), crossing.need)
+
 
 @dataclass(frozen=True)
 class Nucleus:
     counts: View  # The survey's, a bin per thread.
-    histograms: View  # Of mass: two, in turn, as the team may still read the other.
-    mailbox: View  # Three items for a crossing, and one for the survey's two tallies.
-    totals: tuple[Totals, Totals]
+    tally: View  # Two words.
+    histogram: Histogram  # Of mass.
+    meetings: tuple[Meeting, Meeting]  # For the survey, and for `measure`.
 
     @classmethod
     def take(cls, arena: Arena) -> "Nucleus":
-        bins = arena.take(WORD, THREADS + 4), arena.take(WIDE, 2 * _BINS)
-        return cls(*bins, arena.take(WIDE, 4), (Totals.take(arena), Totals.take(arena)))
+        counts, tally = arena.take(WORD, THREADS + 4), arena.take(WORD, 2, whole_chunks=True)
+        meetings = Meeting.take(arena, THREADS, 4), Meeting.take(arena, THREADS, 8)
+        return cls(counts, tally, Histogram.take(arena, MOST_BINS, WIDE), meetings)
 
-    def clear(self) -> None:
+    def started(self) -> "Nucleus":
         """Call once, before a barrier."""
         self.counts[thread_index()] = Int32(0)
-        self.histograms.set(thread_index(), Int64(0), thread_index() < _BINS)
-        self.mailbox.set(thread_index(), Int64(0), thread_index() < 4)
+        self.tally.set(thread_index(), Int32(0), thread_index() < 2)
+        return replace(self, histogram=self.histogram.started(THREADS))
 
     def survey(
         self, logits: Logits, floor: Float32, masses: Masses, p: Float32, team: Team
@@ -84,31 +133,43 @@ class Nucleus:
         digit = thread_index()
         mine = Int64(Uint32(team.add_up(self.counts.at(digit))[0]))
         most, least = (mine * masses.at(minimum(edge(it), INFINITE)) for it in (digit, digit + 1))
-        upper, lower = self.totals[0].prefixes(most, least)
+        upper, lower = self.meetings[0].scan(most, least)
         most_head, most_tail = _around(upper, most)
         least_head, least_tail = _around(lower, least)
         # Whether the mass up to this bin's end is short of p: surely, or perhaps.
         is_short = (1 - p) * most_head * _MARGIN < p * least_tail
         may_be_short = (1 - p) * least_head < p * most_tail * _MARGIN
-        tally = self.mailbox.at(3).of(WORD)
         for i, holds in enumerate((is_short, may_be_short)):  # Each holds for the first few bins.
             with when(holds):
-                tally.increment(Int32(i))
+                self.tally.increment(Int32(i))
         sync_block()
-        first, last = tally.of(words(2)).get()
+        first, last = self.tally.of(words(2)).get()
         return Bracket(edge(first), edge(last + 1))
 
     def measure(self, stash: Stash, coding: Coding, settings: Settings, team: Team) -> Range:
-        """Where the search starts, after a stash has been filled."""
-        ends = Vars([Float32(-math.inf)] * 2)
+        """Where the search starts. If the filled stash has too little mass, that is the floor.
 
-        def widen(logit: Float32) -> None:
+        A stash that is near overflowing often holds a crowd of ties at its lowest logit, as of
+        zeros. One more sum shows if that is the cut, which the search would take four passes for.
+        """
+        ends, stashed = Vars([Float32(-math.inf)] * 2), Var(Int64(0))
+
+        def see(logit: Float32) -> None:
             ends.values = list(map(cute.arch.fmax, ends.values, (logit, -logit)))
+            stashed.value += stash.masses.of(logit)
 
-        stash.logits(widen)
-        mine = *stash.sums.values, *ends.values
-        total, above, highest, negated = self.totals[1].of_team(team, *mine)
-        return Range(coding.key(-negated), coding.key(highest), settings.share_of(total) - above)
+        stash.logits(see)
+        sums = (("add", it.value) for it in (stash.mass, stash.mass_above, stashed))
+        extremes = (("max", it) for it in ends.values)
+        total, above, inside, high, negated = self.meetings[1].reduce(*sums, *extremes, team=team)
+        need = settings.share_of(total) - above
+        highest = Var(high)
+        with when(inside >> _CROWD_BITS + Int64(team.shift) > stash.masses.of(high)):
+            over = added_up(stash.logits, lambda it: choose(it > -negated, stash.masses.of(it), 0))
+            (over_lowest,) = self.meetings[0].reduce(("add", over), team=team)
+            highest.value = choose(need > over_lowest, -negated, high)
+        low, high = (choose(need > inside, stash.floor, it) for it in (-negated, highest.value))
+        return Range(coding.key(low), coding.key(high), need)
 
     def search(
         self,
@@ -120,52 +181,15 @@ class Nucleus:
         team: Team,
     ) -> Float32:
         """A floor for the fewest logits that hold the needed mass, with all their ties."""
-        state, turn = Vars(start), Var(Int32(0))
-        with repeat(lambda: state.values[0] != state.values[1]):
-            low, high, need = state.values
-            shift = maximum(bit_length(high - low) - _DIGIT_BITS, 0)
-            histogram = self.histograms.at(turn.value)
-
-            def weigh(logit: Float32) -> None:
-                distance = coding.key(logit) - low
-                with when(Uint32(distance) <= Uint32(high - low)):
-                    _add(histogram.at(shift_right(distance, shift)), masses.at(masses.level(logit)))
-
-            logits(weigh)
-            turn.value = turn.value ^ _BINS
-            digit, inside, need = self._crossing(histogram, turn.value, need, settings, team)
-            low = low + (digit << shift)
-            lightest = masses.at(masses.level(coding.of_key(low)))
-            is_alone = inside + 8 < lightest + (lightest >> 1)  # Two would weigh more, by a margin.
-            width = unsigned_minimum(high - low, (Int32(1) << shift) - 1)
-            state.values = low, choose(is_alone, low, low + width), need
-        return coding.of_key(state.values[0])
-
-    def _crossing(
-        self, histogram: View, other: Int32, need: Int64, settings: Settings, team: Team
-    ) -> tuple[Int32, Int64, Int64]:
-        """The bin in which the mass from the top reaches `need`, its mass, and the need of it."""
-        team.meet()
-        digit, mine = _BINS - 1 - thread_index(), Var(Int64(0))
-        with when(digit >= 0):
-            mine.value, _ = team.add_up(histogram.at(digit))
-            self.histograms[other + digit] = Int64(0)
-        ((_, before, total),) = self.totals[0].prefixes(mine.value)
-        need = choose(need == 0, settings.share_of(total), need)
-        with when((before < need) & (before + mine.value >= need)):
-            for i, found in enumerate((Int64(digit), mine.value, need - before)):
-                self.mailbox[i] = found
-        sync_block()
-        return Int32(self.mailbox[0]), self.mailbox[1], self.mailbox[2]
+        state = Vars(start)
+        with repeat(lambda: Range(*state.values).low != Range(*state.values).high):
+            now = Range(*state.values)
+            now.weigh(logits, coding, masses, self.histogram.current)
+            state.values = now.narrowed(self.histogram, coding, masses, settings, team)
+        return coding.of_key(Range(*state.values).low)
 
 
-def _around(prefix: Prefix, mine: Int64) -> tuple[Float32, Float32]:
+def _around(scan: Scan, mine: Int64) -> tuple[Float32, Float32]:
     """The mass up to this thread's and with it, and the mass after it."""
-    return Float32(prefix.before + mine), Float32(prefix.total - prefix.before - mine)
-
-
-def _add(total: View, mass: Int64) -> None:
-    """Shared memory adds only words at once, so the carry goes with the high one."""
-    (low, high), halves = ptx.split(mass), total.of(WORD)
-    carry = below(halves.fetch_add(0, low) + low, low)
-    halves.fetch_add(1, high + Int32(carry))
+    through = scan.before() + mine
+    return Float32(through), Float32(scan.total() - through)

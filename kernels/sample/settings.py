@@ -25,7 +25,7 @@ class Settings(NamedTuple):
     too_deep: Int32  # The first `level` that min_p drops.
 
     @classmethod
-    def of(cls, row: Int32, n: Int32, *addresses: Int64) -> "Settings":
+    def of(cls, row: Int32 | Int64, n: Int32, *addresses: Int64) -> "Settings":
         """From temperature, top_k, top_p and min_p. An address of 0 stands for the default."""
         temperature, k, p, min_p = (
             View(at, item).get(row, at != 0, default)
@@ -68,6 +68,9 @@ class Masses(NamedTuple):
     def at(self, level: Int32) -> Int64:
         return ptx.nearest_integer(ptx.exp2(-level.bitcast(Float32)) * self.unit)
 
+    def of(self, logit: Float32) -> Int64:
+        return self.at(self.level(logit))
+
 
 class Kept(NamedTuple):
     masses: Masses
@@ -78,4 +81,4 @@ class Kept(NamedTuple):
         return (logit >= self.floor) & (self.masses.level(logit) < self.too_deep)
 
     def mass(self, logit: Float32) -> Int64:
-        return choose(self.holds(logit), self.masses.at(self.masses.level(logit)), 0)
+        return choose(self.holds(logit), self.masses.of(logit), 0)

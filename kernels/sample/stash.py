@@ -7,12 +7,12 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from kernels.device import ptx
 from kernels.device.collective import any_lane
-from kernels.device.flow import Var, Vars, choose, loop, when
+from kernels.device.flow import Var, choose, loop, when
 from kernels.device.scalar import below, thread_index
 from kernels.device.views import FLOAT, View
+from kernels.sample import THREADS
 from kernels.sample.candidates import Logits
 from kernels.sample.settings import Masses
-from kernels.sample.totals import THREADS
 
 STASH_SLOTS = 32  # Per thread. A warp that needs more reads its logits again.
 INFINITE = 0x7F800000  # The level of a logit with no mass.
@@ -26,22 +26,27 @@ class Bracket(NamedTuple):
 
 
 class Stash:
-    """The logits from `floor` up that lie in a bracket. Until it is filled, it reads the source."""
+    """The logits above `floor` that lie in a bracket. Until it is filled, it reads the source.
+
+    The floor's own ties, of which there may be any number, count in the sums alone.
+    """
 
     def __init__(
         self, source: Logits, floor: Float32, masses: Masses, bracket: Bracket, memory: View
     ) -> None:
-        self._source, self._floor, self._masses, self._bracket = source, floor, masses, bracket
+        self._source, self.floor, self.masses, self._bracket = source, floor, masses, bracket
         self._mine, self._count = memory.of(FLOAT).at(thread_index()), Var(Int32(STASH_SLOTS + 1))
-        self.sums = Vars([Int64(0)] * 2)  # This thread's mass, and that before the bracket.
+        self.mass = Var(Int64(0))  # This thread's.
+        self.mass_above = Var(Int64(0))  # The part of it before the bracket.
 
     def fill(self) -> None:
-        count, masses = self._count, self._masses
+        count, masses = self._count, self.masses
 
         def add(logit: Float32) -> None:
-            level, (total, above) = masses.level(logit), self.sums.values
-            mass = masses.at(choose(logit >= self._floor, level, INFINITE))
-            self.sums.values = [total + mass, above + choose(level < self._bracket.near, mass, 0)]
+            level = masses.level(logit)
+            mass = masses.at(choose(logit >= self.floor, level, INFINITE))
+            self.mass.value += mass
+            self.mass_above.value += choose(level < self._bracket.near, mass, 0)
             is_inside = self._holds(logit)
             self._mine.set(count.value * THREADS, logit, is_inside & (count.value < STASH_SLOTS))
             count.value = ptx.add_where(is_inside, count.value, 1)
@@ -62,4 +67,4 @@ class Stash:
 
     def _holds(self, logit: Float32) -> Boolean:
         near, far = self._bracket
-        return (logit >= self._floor) & below(self._masses.level(logit) - near, far - near)
+        return (logit > self.floor) & below(self.masses.level(logit) - near, far - near)

@@ -1,56 +1,24 @@
 """Top-k of short rows, in registers: a tournament in kernel.py, and a sieve in sieve.py."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from kernels.encoding import Format
+from kernels.block.tiled_spec import TiledSpec
 from kernels.spec import Spec
 
-MOST_SPREAD = 64  # Longer rows are cheaper to leave skewed, and shorter ones lack the room.
+_TINY = 16  # Rows this short gain the most from two copies, which cost them the least.
 
 
 @dataclass(frozen=True)
-class ShortSpec(Spec):
-    """Serves any row of up to `n` elements and any k up to `k`."""
+class ShortSpec(TiledSpec):
+    """Serves any row of up to `n` elements, any k up to `k`, and any ranges."""
 
     kind, source = "short", "kernels.short.kernel:ShortRows"
-    n: int
-    k: int
-    lanes: int  # Lanes per row: more shorten the latency and add shuffles.
-    groups: tuple[int, ...] = ()  # The group size of each tournament round before the last.
-    offload: int = 0  # See `WarpOps`.
-    turns: int = 1  # Batches of rows that a warp loads at once: more keep tiny rows streaming.
-    warps: int = 4
-    registers: int = 0  # If set, a cap, where the assembler's own choice would cost resident warps.
+    two_copies: bool = False  # Ranges get their own code: a longer build, and up to 8% less time.
 
     @property
-    def skews(self) -> bool:
-        """Whether unaligned rows stay skewed in their tile. tile.py has a picture."""
-        return self.n > MOST_SPREAD and self.turns == 1
-
-    def flaw(self) -> str | None:
-        fmt, spans = Format(self.bits), (self.n // self.lanes, *self.groups)
-        if any(size.bit_count() != 1 for size in (self.lanes, *self.groups)):
-            return "lanes and group sizes must be powers of two"
-        if self.lanes > 32 or self.k % self.lanes or self.k > self.n or self.n > 2**15:
-            return "it needs up to 32 lanes that divide k, and k <= n <= 32768"
-        if self.n % (self.lanes * fmt.per_chunk):
-            return "each lane's share of a row must be a multiple of 16 bytes"
-        if any(span % group or group < 2 for span, group in zip(spans, self.groups, strict=False)):
-            return "each group size must be at least 2 and divide the one before"
-        if self.groups and self.k * self.groups[0] > self.n:
-            return "a row must hold k groups"
-        return None
-
-
-@dataclass(frozen=True)
-class RangedSpec(ShortSpec):
-    """The same, for calls with `starts` or `lengths`."""
-
-    kind, source = "ranged", "kernels.short.ranged:RangedRows"
-
-    @property
-    def skews(self) -> bool:
-        return False
+    def has_two_copies(self) -> bool:
+        return self.two_copies or self.n <= _TINY
 
 
 @dataclass(frozen=True)
@@ -65,3 +33,15 @@ class SieveSpec(ShortSpec):
         if self.groups or self.turns > 1:
             return "a sieve has no groups, and one turn"
         return super().flaw()
+
+
+@dataclass(frozen=True)
+class EdgeSpec(TiledSpec):
+    """Serves masks of any row of up to `n` elements, with any k and any ranges."""
+
+    kind, source = "edge", "kernels.short.edge:Edges"
+    warps: int = 2
+
+    @classmethod
+    def listed(cls, bits: int, **fields: Any) -> list[Spec]:
+        return [cls(bits, k=fields["lanes"], **fields)]  # It holds no winners, so the least k.

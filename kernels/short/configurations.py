@@ -1,15 +1,17 @@
 """The ways to build a short-row kernel for one capacity, ranked by estimated cost.
 
-The estimate picks what `benchmarks.tune` measures, and configures fits that nobody has tuned.
+The estimate picks what `benchmarks.tune` measures, configures fits that nobody has tuned, and tells
+the planner which kernel is the cheapest.
 """
 
 import itertools
 import math
 from collections.abc import Iterator
 
+from kernels.block.tiled_spec import MOST_SPREAD, TiledSpec
 from kernels.device.networks import LaneTopK
 from kernels.encoding import Format
-from kernels.short import MOST_SPREAD, ShortSpec, SieveSpec
+from kernels.short import ShortSpec, SieveSpec
 from kernels.spec import FLOATS
 
 _LONGEST = 4096
@@ -43,7 +45,7 @@ class _Tally:
         self.slots += 2
 
 
-def _tournament_slots(spec: ShortSpec) -> float:
+def _tournament_slots(spec: TiledSpec) -> float:
     fmt, tally = Format(spec.bits), _Tally()
     starts, span = 1, spec.n // spec.lanes
     tally.slots += 100 / spec.turns + 16 * spec.k / spec.lanes
@@ -59,15 +61,19 @@ def _tournament_slots(spec: ShortSpec) -> float:
     return tally.slots * (1.25 if crowded else 1)
 
 
+def sifting_slots(segment: int) -> int:
+    return 450 * math.ceil(segment / 32)
+
+
 def _sieve_slots(spec: SieveSpec) -> float:
     tally, segment, winners = _Tally(), spec.n // spec.lanes, spec.k // spec.lanes
     if segment > _MOST_KEYS:
         return math.inf
     LaneTopK(tally, spec.lanes, spec.k)([None] * winners, sort=True)
-    return tally.slots + 450 * math.ceil(segment / 32) + 32 * winners
+    return tally.slots + sifting_slots(segment) + 32 * winners
 
 
-def estimate(spec: ShortSpec) -> float:
+def estimate(spec: TiledSpec) -> float:
     """Issue slots per row. The constants are fitted to measured times."""
     per_lane = _sieve_slots(spec) if isinstance(spec, SieveSpec) else _tournament_slots(spec)
     return per_lane * spec.lanes

@@ -1,4 +1,4 @@
-"""Sorts a row's winners with a bitonic network. kernel.py is the place to start."""
+"""Sorts a row's winners with a bitonic network in kernel.py, and for a large k, merge.py."""
 
 from dataclasses import dataclass
 
@@ -19,3 +19,12 @@ class SortSpec(Spec):
         if not 32 <= self.slots // self.items <= 1024:
             return "it needs from 32 to 1024 threads"
         return None
+
+
+@dataclass(frozen=True)
+class MergeSpec(Spec):
+    """Joins sorted runs of any length."""
+
+    kind, source = "merge", "kernels.sort.merge:Merge"
+    threads: int
+    items: int  # Winners per thread: more overlap their loads, and leave fewer blocks.

@@ -9,28 +9,21 @@ from functools import reduce
 
 from cutlass import Float32, Int32, cute
 
+from kernels.block.meeting import Meeting
 from kernels.device import floats, ptx
-from kernels.device.collective import WARP, lane_index, reduce_lanes, sync_block, warp_index
-from kernels.device.views import View
 
 _FLOOR, _CEILING = 0.125, 31.999  # The low three bits of the exponents between are a signed number.
 _LOWEST, _SPAN = 0.126, 31.8  # Where finite values go, clear of the infinities at both ends.
 _UNUSED_BITS = 6  # The sign, and the exponent's other bits.
 
 
-def coarse_keys(elements: list[Int32], threads: int, partials: tuple[View, View]) -> list[Int32]:
+def coarse_keys(elements: list[Int32], meeting: Meeting) -> list[Int32]:
     """The keys' high bits carry the order."""
     values = [element.bitcast(Float32) for element in elements]
-    finite = [ptx.fma(value, 0.0, value) for value in values]  # NaN if not, which fmax ignores.
-    ends = [reduce(cute.arch.fmax, it) for it in (finite, [-value for value in finite])]
-    ends = [reduce_lanes(end, cute.arch.fmax, WARP) for end in ends]
-    if threads > WARP:
-        for end, by_warp in zip(ends, partials, strict=True):
-            by_warp.set(warp_index(), end, lane_index() == 0)
-        sync_block()
-        mine = lane_index() & (threads // WARP - 1)
-        ends = [reduce_lanes(it[mine], cute.arch.fmax, threads // WARP) for it in partials]
-    highest, lowest = ends[0], -ends[1]
+    finite = [ptx.fma(value, 0.0, value) for value in values]  # NaN if not, which is then ignored.
+    highest = reduce(cute.arch.fmax, finite, Float32(-math.inf))
+    lowest = reduce(cute.arch.fmin, finite, Float32(math.inf))
+    highest, lowest = meeting.reduce(("max", highest), ("min", lowest))
     scale = _SPAN * floats.reciprocal(cute.arch.fmax(highest - lowest, math.ldexp(1, -120)))
     spread = (cute.arch.fmax(ptx.fma(value - lowest, scale, _LOWEST), _FLOOR) for value in values)
     return [cute.arch.fmin(it, _CEILING).bitcast(Int32) << _UNUSED_BITS for it in spread]

@@ -15,17 +15,18 @@ it takes two more sorts, by the low half of each key and then by the high half, 
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from kernels.device import floats, ptx
+from kernels.block.meeting import Meeting
+from kernels.block.softmax import in_registers
+from kernels.device import ptx
 from kernels.device.collective import (
     WARP,
-    Combine,
     any_lane,
     lane_index,
-    reduce_threads,
     shuffle_down,
     shuffle_from,
     sync_block,
@@ -36,8 +37,8 @@ from kernels.device.kernel import Kernel, Pointer
 from kernels.device.layout import Arena
 from kernels.device.neighbours import swap_until_sorted
 from kernels.device.ranges import Ranges
-from kernels.device.scalar import block_index, minimum, thread_index
-from kernels.device.views import CHUNK, FLOAT, WORD, View, element
+from kernels.device.scalar import block_index, divide, minimum, thread_index
+from kernels.device.views import CHUNK, WORD, View, element
 from kernels.encoding import INT_MIN, LOWEST_BITS, Format, ordered, position_of, tag
 from kernels.sort import SortSpec
 from kernels.sort.coarse import coarse_keys
@@ -46,12 +47,13 @@ from kernels.sort.network import Slots, sort
 Ranked = tuple[list[Int32], list[Int32]]  # The keys of a thread's adjacent ranks, and their slots.
 
 _MOST_PASSES = 3  # Of swaps: fewer would send ordinary rows the long way.
+COARSE, LOW, HIGH, DONE = range(4)  # What a float32 row is sorted by next.
 
 
 class Shared(NamedTuple):
     exchange: Slots
     indices: View
-    partials: tuple[View, View]  # For two reductions over the block.
+    meeting: Meeting
     ends: View  # What each warp knows of its own order.
     keys: View  # By slot, for float32.
 
@@ -59,66 +61,83 @@ class Shared(NamedTuple):
 class Sort(Kernel):
     def __init__(self, spec: SortSpec, fmt: Format) -> None:
         self.fmt, self.items, self.threads = fmt, spec.items, spec.slots // spec.items
+        self.slots = spec.slots
         self.mask = 0xFFFF if fmt.size == 2 else spec.slots - 1
 
     def layout(self, arena: Arena) -> Shared:
         exchange = Slots.take(arena, self.threads, self.items)
-        indices = arena.take(WORD, self.threads * self.items)
-        partials = arena.take(FLOAT, WARP), arena.take(FLOAT, WARP)
+        indices = arena.take(WORD, self.slots)
+        meeting = Meeting.take(arena, self.threads, 2)
         ends = arena.take(CHUNK, self.threads // WARP)
-        keys = arena.take(WORD, self.threads * self.items if self.fmt.size == 4 else 0)
-        return Shared(exchange, indices, partials, ends, keys)
+        keys = arena.take(WORD, self.slots if self.fmt.size == 4 else 0)
+        return Shared(exchange, indices, meeting, ends, keys)
 
     @cute.kernel(preprocess=False)
     def kernel(
         self,
-        x: Pointer,  # (rows, count). It may be `values`.
-        x_indices: Pointer,  # (rows, count), or 0 for whole rows. It may be `indices`.
+        x: Pointer,  # (rows, n), or a cut's winners in (rows, k). It may be `values`.
+        x_indices: Pointer,  # Those winners', or 0 for whole rows. It may be `indices`.
         starts: Pointer,  # (rows,), or 0
         lengths: Pointer,  # (rows,), or 0
         values: Pointer,  # (rows, k)
         indices: Pointer,  # (rows, k)
         n: Int64,
-        count: Int32,
         k: Int32,
+        runs: Int32,  # Of winners in a row. Each has a block, and merge.py joins them.
         softmax: Int32,
         smallest: Int32,
         missing: Int32,  # The value of a winner that a short range lacks.
     ) -> None:
         shared, flip = self.layout(Arena.of_block()), smallest * self.fmt.signs
-        row, item, thread = block_index(), element(self.fmt), thread_index()
-        mine = View(x, item).row(row, count).at(thread)
-        padding = flip ^ LOWEST_BITS
+        (row, run), item = divide(block_index(), runs), element(self.fmt)
+        first, length = Ranges(starts, lengths, n).of(row)
+        passed, is_whole = run * self.slots, x_indices == 0
+        origin, count = Int64(row) * Int64(k) + Int64(passed), minimum(k - passed, self.slots)
+        start = choose(is_whole, Int64(row) * n + Int64(first), origin)
+        source, given = View(x, item, changes=True).at(start), View(x_indices, WORD).at(origin)
+        elements = self.load(source, choose(is_whole, Int32(length), count), flip)
+        with when(~is_whole):
+            self.fetch_indices(given, count, shared)
+
+        in_order = self.sort_halves if self.fmt.size == 2 else self.sort_floats
+        keys, slots = in_order([word ^ flip for word in elements], shared)
+
+        real = Int32(minimum(length, Int64(k))) - passed
+        winners = self.with_softmax([ordered(it) ^ flip for it in keys], real, softmax, shared)
+        winners = self.first_of(winners, real, missing)
+        ptx.wait_for_copies()
+        self.store(View(values, item).at(origin), count, winners, shared.exchange)
+        found = Vars(slots)
+        with when(is_whole):
+            found.values = self.first_of([first + slot for slot in slots], real, -1)
+        with when(~is_whole):
+            found.values = [shared.indices[slot] for slot in slots]
+        self.store(View(indices, WORD).at(origin), count, found.values, shared.exchange)
+
+    def load(self, row: View, count: Int32, flip: Int32) -> list[Int32]:
+        """This thread's strided slots."""
+        mine, padding = row.at(thread_index()), flip ^ LOWEST_BITS
         loaded = Vars([padding] * self.items)
         for steps in self.strides_below(count):
             loaded.values = [mine.get(step, where, padding) for step, where in steps]
-            with when(x_indices != 0):
-                given = View(x_indices, WORD).row(row, count).at(thread)
-                for step, where in steps:
-                    shared.indices.at(thread).at(step).start_copy(given.at(step), where)
+        return loaded.values
 
-        in_order = self.sort_halves if self.fmt.size == 2 else self.sort_floats
-        keys, slots = in_order([word ^ flip for word in loaded.values], shared)
-        real = Int32(minimum(Ranges(starts, lengths, n).of(row)[1], Int64(k)))
-        elements = self.with_softmax([ordered(it) ^ flip for it in keys], real, softmax, shared)
-        elements = self.first_of(elements, real, missing)
-
-        ptx.wait_for_copies()
-        self.store(View(values, item).row(row, k), k, elements, shared.exchange)
-        found = Vars(slots)
-        with when(x_indices != 0):
-            found.values = [shared.indices[slot] for slot in slots]
-        self.store(View(indices, WORD).row(row, k), k, found.values, shared.exchange)
+    def fetch_indices(self, given: View, count: Int32, shared: Shared) -> None:
+        """Starts them on their way to shared memory."""
+        source, target = given.at(thread_index()), shared.indices.at(thread_index())
+        for steps in self.strides_below(count):
+            for step, where in steps:
+                target.at(step).start_copy(source.at(step), where)
 
     @property
     def strides(self) -> range:
-        return range(0, self.items * self.threads, self.threads)
+        return range(0, self.slots, self.threads)
 
     def strides_below(self, count: Int32) -> Iterator[list[tuple[int, Boolean | None]]]:
         """Each stride, and whether its slot is in use. A full row runs a copy with no tests."""
-        with when(count == self.items * self.threads):
+        with when(count == self.slots):
             yield [(step, None) for step in self.strides]
-        with when(count != self.items * self.threads):
+        with when(count != self.slots):
             yield [(step, step < count - thread_index()) for step in self.strides]
 
     def first_of(self, ranked: list[Any], count: Int32, otherwise: Any) -> list[Any]:
@@ -137,27 +156,30 @@ class Sort(Kernel):
         thread, exchange = thread_index(), shared.exchange
         for step, it in zip(self.strides, elements, strict=True):
             shared.keys.at(thread)[step] = ordered(it)
-        coarse = coarse_keys(elements, self.threads, shared.partials)
-        words = Vars(self.labelled(coarse, thread, self.threads))
-        keys, slots = Vars(words.values), Vars(words.values)
-        turn = Var(Int32(0))  # Coarse keys, low halves, high halves. A loop keeps one network.
-        with repeat(lambda: turn.value < 3):
+        words = Vars(self.labelled(coarse_keys(elements, shared.meeting), thread, self.threads))
+        keys, slots, turn = Vars(words.values), Vars(words.values), Var(Int32(COARSE))
+        with repeat(lambda: turn.value != DONE):  # A loop keeps one copy of the network.
             found = Vars([position_of(word, self.mask) for word in sort(words.values, exchange)])
             sync_block()
-            with when(turn.value == 2):  # These labels were ranks by the low half.
-                exchange.adjacent()[0] = slots.values
-                sync_block()
-                found.values = [exchange.at(rank).get() for rank in found.values]
-                sync_block()
+            with when(turn.value == HIGH):
+                found.values = self.slots_at(found.values, slots.values, exchange)
             keys.values, slots.values = [shared.keys[it] for it in found.values], found.values
-            words.values = self.labelled(keys.values, thread * self.items, 1)
+            words.values = self.labelled(keys.values, thread * self.items, 1)  # For HIGH.
             turn.value = turn.value + 1
-            with when(turn.value == 1):
-                turn.value = choose(self.repaired(keys, slots, shared), Int32(3), 1)
-                with when(turn.value == 1):
+            with when(turn.value == LOW):
+                turn.value = choose(self.repaired(keys, slots, shared), Int32(DONE), LOW)
+                with when(turn.value == LOW):
                     lows = [(shared.keys.at(thread)[step] << 16) ^ INT_MIN for step in self.strides]
                     words.values = self.labelled(lows, thread, self.threads)
         return keys.values, slots.values
+
+    def slots_at(self, ranks: list[Int32], slots: list[Int32], exchange: Slots) -> list[Int32]:
+        """The slots that the sort before this one gave these ranks."""
+        exchange.adjacent()[0] = slots
+        sync_block()
+        found = [exchange.at(rank).get() for rank in ranks]
+        sync_block()
+        return found
 
     def labelled(self, keys: list[Int32], first: Int32, step: int) -> list[Int32]:
         return [tag(key, self.mask - first - i * step, self.mask) for i, key in enumerate(keys)]
@@ -178,16 +200,12 @@ class Sort(Kernel):
     def with_softmax(
         self, elements: list[Int32], real: Int32, softmax: Int32, shared: Shared
     ) -> list[Int32]:
-        result, shift = Vars(elements), Int32(self.threads.bit_length() - 1)
-        for dtype in floats.if_softmax(softmax, self.fmt):
-            partials = list(shared.partials)
+        def across(how: str, value: Float32) -> Float32:
+            """Each of the two has its own word, so they need no barrier between them."""
+            return shared.meeting.at_word(Int32(how == "add")).reduce((how, value))[0]
 
-            def across(value: Float32, combine: Combine, unused: list[View] = partials) -> Float32:
-                return reduce_threads(value, combine, shift, unused.pop())
-
-            logits = self.first_of([floats.to_float(it, dtype) for it in elements], real, -math.inf)
-            result.values = [floats.from_float(it, dtype) for it in floats.softmax(logits, across)]
-        return result.values
+        masked = partial(self.first_of, count=real, otherwise=-math.inf)
+        return in_registers(elements, softmax, self.fmt, masked, across)
 
     def store(self, row: View, k: Int32, ranked: list[Int32], exchange: Slots) -> None:
         """Through shared memory, so that adjacent lanes store adjacent ranks."""

@@ -24,7 +24,7 @@ def ffi_headers() -> Path:
     return Path(spec.origin).parent / "include"
 
 
-def _compiler() -> list[str]:
+def compiler() -> list[str]:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if shutil.which(compiler[0]) is None:
         raise RuntimeError(f"no C++ compiler named {compiler[0]!r}: install g++, or set CXX")
@@ -34,7 +34,7 @@ def _compiler() -> list[str]:
 def compile_source(source: Path, output: Path, flags: Sequence[str] = LIBRARY) -> None:
     includes = ["-isystem", str(ffi_headers()), "-I", str(SOURCES)]
     files = [str(source), "-o", str(output), f"-Wl,-soname,{output.name}", "-ldl", "-pthread"]
-    command = [*_compiler(), *_FLAGS, *includes, *flags, *files]
+    command = [*compiler(), *_FLAGS, *includes, *flags, *files]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         raise RuntimeError(f"{shlex.join(command)} failed:\n{result.stderr}")
@@ -42,8 +42,8 @@ def compile_source(source: Path, output: Path, flags: Sequence[str] = LIBRARY) -
 
 def cache_key(source: Path, flags: Sequence[str]) -> str:
     """Changes with the sources, XLA's headers, the compiler and the platform."""
-    version = subprocess.run([*_compiler(), "--version"], capture_output=True).stdout
-    setting = [*_compiler(), *flags, platform.system(), platform.machine(), *platform.libc_ver()]
+    version = subprocess.run([*compiler(), "--version"], capture_output=True).stdout
+    setting = [*compiler(), *flags, platform.system(), platform.machine(), *platform.libc_ver()]
     folders = dict.fromkeys([SOURCES, source.parent, ffi_headers() / "xla" / "ffi" / "api"])
     headers = [path for folder in folders for path in sorted(folder.glob("*.h"))]
     files = map(Path.read_bytes, [source, Path(__file__), *headers])

@@ -1,5 +1,6 @@
 """Compiles what changed, in parallel, and lays out a manifest with its cubins."""
 
+import gc
 import hashlib
 import json
 import multiprocessing
@@ -20,6 +21,7 @@ from kernels.toolchain.architectures import ARCHITECTURES
 MANIFEST_FORMAT = 2  # Raise it with the run time's `manifest.FORMAT` when a field changes meaning.
 ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("JAX_TOPK_CACHE") or ROOT / "build" / "cache")
+_OBJECTS_PER_COLLECTION = 200_000  # Tracing makes millions, and Python's default is 700.
 
 Job = tuple[Spec, str]
 
@@ -45,10 +47,18 @@ def sources(module: str, root: Path = ROOT) -> list[Path]:
     return sorted(Path(file) for file in files if file)
 
 
+def compiler_identity() -> str:
+    """The DSL's packages. Each CUDA flavour is one, and decides which driver its cubins need."""
+    found = {(it.name, it.version) for it in metadata.distributions()}
+    return repr(
+        sorted(it for it in found if it[0].replace("_", "-").startswith("nvidia-cutlass-dsl"))
+    )
+
+
 @cache
 def _fingerprint(source: str) -> str:
     files = sources(source.partition(":")[0])
-    return digest(metadata.version("nvidia-cutlass-dsl").encode(), *map(Path.read_bytes, files))
+    return digest(compiler_identity().encode(), *map(Path.read_bytes, files))
 
 
 def _stem(directory: Path, spec: Spec, arch: str) -> Path:
@@ -99,7 +109,8 @@ def compile_missing(
     if not missing:
         return outcomes
     workers = min(len(os.sched_getaffinity(0)), len(missing), 32)
-    pool = ProcessPoolExecutor(workers, mp_context=multiprocessing.get_context("spawn"))
+    context = multiprocessing.get_context("spawn")
+    pool = ProcessPoolExecutor(workers, context, gc.set_threshold, (_OBJECTS_PER_COLLECTION,))
     try:
         futures = {
             pool.submit(_compile, directory, spec, arch, _fingerprint(spec.source)): (spec, arch)

@@ -3,6 +3,7 @@
 import tomllib
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from kernels.spec import FLOATS, Spec
 
@@ -12,7 +13,7 @@ def declared() -> list[Spec]:
     specs = []
     for path in sorted(Path(__file__).parents[1].glob("*/catalog.toml")):
         members = vars(import_module(f"kernels.{path.parent.name}")).values()
-        classes = {
+        classes: dict[str, Any] = {
             vars(it)["kind"]: it for it in members if isinstance(it, type) and "kind" in vars(it)
         }
         for kind, table in tomllib.loads(path.read_text()).items():
@@ -21,5 +22,5 @@ def declared() -> list[Spec]:
                     fields = {
                         name: tuple(v) if isinstance(v, list) else v for name, v in row.items()
                     }
-                    specs.append(classes[kind](bits, **fields))
+                    specs += classes[kind].listed(bits, **fields)
     return specs

@@ -7,8 +7,9 @@ import jax
 import pytest
 
 import jax_topk
+from jax_topk._ops import launch
 from jax_topk._reference import oracle
-from jax_topk._runtime import custom_call, manifest, program
+from jax_topk._runtime import manifest, program
 from kernels.toolchain.architectures import ARCHITECTURES
 from kernels.toolchain.cache import CACHE
 from tests.support import coverage, emulator, inputs, routers, samplers
@@ -40,7 +41,7 @@ def _retarget(monkeypatch, arch):
     image = program._image
     monkeypatch.setattr(manifest.Kernel, "cubin", assemble)
     monkeypatch.setattr(program, "_image", lambda kernel, _: image(kernel, source))
-    monkeypatch.setattr(custom_call, "Target", lambda *_: coverage.target(arch))
+    monkeypatch.setattr(launch, "Target", lambda *_: coverage.target(arch))
 
 
 @pytest.fixture(params=ARCHITECTURES)

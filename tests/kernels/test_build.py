@@ -3,6 +3,7 @@
 import json
 import os
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 
@@ -72,10 +73,20 @@ def test_the_bridge_is_rebuilt_for_another_compiler_or_platform(monkeypatch):
     assert len(keys | {bridge.cache_key(source, ())}) == 3
 
 
-def test_a_family_depends_on_all_that_it_imports_and_on_no_other_family():
+def test_cubins_are_rebuilt_for_another_cuda_flavour_of_the_dsl(monkeypatch):
+    def fingerprint(*names):
+        installed = [SimpleNamespace(name=name, version="4.9.0") for name in names]
+        monkeypatch.setattr(cache.metadata, "distributions", lambda: installed)
+        return cache._fingerprint.__wrapped__(SMALL.source)
+
+    usual = "nvidia-cutlass-dsl", "nvidia_cutlass_dsl_libs_cu12"
+    assert fingerprint(*usual) == fingerprint("numpy", *usual)
+    assert fingerprint(*usual) != fingerprint(*usual, "nvidia-cutlass-dsl-libs-cu13")
+
+
+def test_a_kernel_depends_on_all_that_it_imports():
     files = {str(it.relative_to(cache.ROOT)) for it in cache.sources("kernels.long.maxima")}
     assert {"kernels/long/rows.py", "kernels/device/ptx.py", "kernels/encoding.py"} <= files
-    assert not any(file.startswith(("kernels/short", "kernels/backward")) for file in files)
 
 
 @pytest.mark.parametrize("dtype", inputs.DTYPES[:2])

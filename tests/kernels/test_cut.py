@@ -9,7 +9,6 @@ import pytest
 import jax_topk
 from jax_topk._plans import cut
 from jax_topk._reference import oracle
-from jax_topk._runtime import gpus
 from tests.support import inputs
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -27,8 +26,6 @@ def settings(kernels, monkeypatch):
             cut, "plan", lambda problem, target, _: cut.with_settings(problem, target, chosen)
         )
         monkeypatch.setattr(cut, "_LEAST_PART", 1)
-        if kernels == "emulator":
-            monkeypatch.setattr(gpus, "most_cluster", lambda _: 16)
         jax.clear_caches()
 
     yield force
@@ -74,6 +71,17 @@ def test_rows_that_mislead_the_sample(settings, dtype, cluster, both_samples):
         places = (stretches << 4) + (stretches * 0x9E3779B9 % 2**32 >> 28)
         x.reshape(2, -1, burst)[:, places] += np.array([[[9]], [[-9]]], x.dtype)
     check(x, 1000)
+
+
+@every_width
+def test_a_team_that_lists_too_few_ties(settings, dtype):
+    """The sample holds all the ones, so it expects that few zeros win. The earliest must."""
+    settings(256, 16, 2048)
+    ones, burst = np.arange(80, 100)[:, None], 64 // jax.numpy.dtype(dtype).itemsize
+    x, stretches = np.zeros((20, 32768 // burst, burst)), np.arange(32768 // burst >> 4)
+    places = (stretches << 4) + (stretches * 0x9E3779B9 % 2**32 >> 28)
+    x[:, places] = (np.arange(2048) < ones).reshape(20, -1, burst)
+    check(x.reshape(20, -1).astype(jax.numpy.dtype(dtype)), 1000)
 
 
 @every_width

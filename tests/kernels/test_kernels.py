@@ -8,7 +8,8 @@ import pytest
 
 import jax_topk
 from jax_topk._ops.fallback import Dispatch
-from jax_topk._ops.primitives import Dense, scatter
+from jax_topk._ops.topk import select
+from jax_topk._ops.topk.scatter import Dense, scatter
 from jax_topk._plans import backward, cut, long
 from jax_topk._reference import oracle
 from tests.support import coverage, inputs
@@ -33,26 +34,54 @@ def by_kernel(*families):
     return pytest.mark.parametrize("kernel", coverage.kernels(*families), ids=lambda it: it.name)
 
 
-@by_kernel("short", "sieve", "ranged", "long", "maxima", "cut", "sort")
+@by_kernel("short", "sieve", "long", "maxima", "cut", "sort", "merge")
 def test_forward(kernel, kernels):
     for seed, problem in enumerate(problems(kernel, kernels)):
         x = inputs.rows(problem.rows, problem.n, problem.dtype, seed)
-        modes = [(False, "largest"), (True, "largest"), (seed % 2 == 0, "smallest")]
-        modes = modes if kernels == "gpu" else [modes[(seed + len(kernel.name)) % 3]]
-        whole = np.zeros(problem.rows, np.int32), np.full(problem.rows, problem.n, np.int32)
-        ranges = (
-            inputs.ranges(problem.rows, problem.n, problem.k, seed) if problem.ranges else whole
-        )
-        given = dict(zip(problem.ranges, ranges, strict=False))
-        select = partial(topk, k=problem.k, sorted=problem.sorted, **given)
-        run = jax.jit(lambda x, f=select, modes=modes: [f(x, softmax=s, mode=m) for s, m in modes])
-        for (softmax, mode), result in zip(modes, run(x), strict=True):
+        starts, lengths = inputs.ranges(problem.rows, problem.n, problem.k, seed)
+        modes = [(False, "largest", False), (True, "largest", False)]
+        modes += [
+            (seed % 2 == 0, "smallest", False),
+            (seed % 2 == 1, inputs.MODES[seed // 2 % 2], True),
+        ]
+        modes = modes if kernels == "gpu" else [modes[(seed + len(kernel.name)) % 4]]
+        whole = partial(topk, k=problem.k, sorted=problem.sorted)
+        selects = {False: whole, True: partial(whole, starts=starts, lengths=lengths)}
+        run = jax.jit(lambda x, f=selects, ms=modes: [f[r](x, softmax=s, mode=m) for s, m, r in ms])
+        for (softmax, mode, ranged), result in zip(modes, run(x), strict=True):
             smallest = mode == "smallest"
             result = result if problem.sorted else oracle.in_order(x, result, smallest)
-            if problem.ranges:
-                oracle.check_ranges(x, problem.k, result, *ranges, softmax, smallest)
+            if ranged:
+                oracle.check_ranges(x, problem.k, result, starts, lengths, softmax, smallest)
             else:
                 oracle.check_forward(x, problem.k, result, softmax, smallest)
+
+
+@pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
+@pytest.mark.parametrize("mode", inputs.MODES)
+@pytest.mark.parametrize(
+    ("n", "k", "merges"), [(9001, 4097, 1), (20000, 16384, 1), (40001, 16385, 2)]
+)
+def test_merges_keep_ties_in_order_and_missing_winners_last(dtype, mode, n, k, merges, kernels):
+    rows = len(inputs.KINDS) if kernels == "gpu" else 4
+    launches = coverage.Case(dtype, rows, n, k).plans()[0].launches
+    assert [it.kernel["kind"] for it in launches].count("merge") == merges
+    x, ranges = inputs.rows(rows, n, dtype, k), inputs.ranges(rows, n, k)
+    oracle.check_forward(x, k, topk(x, k, mode=mode), smallest=mode == "smallest")
+    result = topk(x, k, True, mode=mode, starts=ranges[0], lengths=ranges[1])
+    oracle.check_ranges(x, k, result, *ranges, True, mode == "smallest")
+    x[:, ::3] = np.nan if mode == "smallest" else -np.nan  # They rank under a missing value.
+    result = topk(x, k, mode=mode, lengths=k - 100)
+    oracle.check_ranges(x, k, result, [0] * rows, [k - 100] * rows, smallest=mode == "smallest")
+
+
+@pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
+@pytest.mark.parametrize("mode", inputs.MODES)
+def test_xla_sorts_the_many_winners_of_a_lone_row(dtype, mode, monkeypatch):
+    monkeypatch.setattr(select, "_MOST_MERGED", 4096)
+    for x in inputs.rows(len(inputs.KINDS), 5003, dtype)[:, None]:
+        result = topk(x, 4999, mode=mode, lengths=4990)
+        oracle.check_ranges(x, 4999, result, [0], [4990], smallest=mode == "smallest")
 
 
 @by_kernel("backward", "spread")
@@ -77,17 +106,16 @@ def test_backward(kernel, kernels):
     ],
 )
 def test_no_kind_of_long_row_overflows_and_every_run_gives_the_same_bits(
-    dtype, rows, n, k, kernels
+    dtype, rows, n, k, kernels, monkeypatch
 ):
-    """Survivors arrive through atomics, whose order must never show."""
-    for seed in range(0, len(inputs.KINDS), rows)[: None if kernels == "gpu" else 2]:
-        x = inputs.rows(rows, n, dtype, seed)
-        on_gpu = jax.device_put(x)
-        first, *later = (topk(on_gpu, k, softmax=True) for _ in range(3 if kernels == "gpu" else 1))
-        oracle.check_forward(x, k, first, with_softmax=True)
-        for result in later:
-            for again, before in zip(result, first, strict=True):
-                assert np.asarray(again).tobytes() == np.asarray(before).tobytes()
+    """Survivors arrive through atomics, whose order must never show. The emulator reverses it."""
+    for seed in range(0, len(inputs.KINDS), rows)[: None if kernels == "gpu" else 1]:
+        x, runs = inputs.rows(rows, n, dtype, seed), []
+        for reverse in ("", "yes", "")[: None if kernels == "gpu" else 2]:
+            monkeypatch.setenv("FAKE_REVERSED", reverse)
+            runs.append([np.asarray(it) for it in topk(x, k, softmax=True)])
+        oracle.check_forward(x, k, runs[0], with_softmax=True)
+        assert len({b"".join(it.tobytes() for it in run) for run in runs}) == 1
 
 
 @pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
@@ -164,7 +192,7 @@ def test_backward_skips_indices_that_are_out_of_range(dtype, n, k):
 def test_short_forward_needs_no_scratch(n, k):
     x = jax.ShapeDtypeStruct((4099, n), "bfloat16")
     compiled = jax.jit(partial(topk, k=k, softmax=True)).lower(x).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes == 0
+    assert compiled.memory_analysis().temp_size_in_bytes <= 16  # XLA's table of the two results.
 
 
 def test_the_backward_prefetches_within_its_inputs(monkeypatch):

@@ -28,8 +28,13 @@ def settings(kernel):
         ]
         return sizes if share == 64 else [*sizes, (full, 8, 1), (full - 3, 1, 1)]
     n, k, lanes = kernel["n"], kernel["k"], kernel["lanes"]
-    grouped = [(n, k, lanes), (n // 4 * 3, max(k // 2 - 1, 1), 3)] if lanes >= 4 else []
-    return [(n, k, 1), (n - 4, max(k - 1, 1), 1), *grouped]
+    grouped = [(n, k, lanes), (n // 4 * 3 - 3, max(k // 2 - 1, 1), 3)] if lanes >= 4 else []
+    sizes = [(n, k, 1), (max(n - 4, 2), max(k - 1, 1), 1), (n - 1, k, 1), *grouped]
+    return [(n, min(k, n // groups * kept(groups)), groups) for n, k, groups in sizes]
+
+
+def kept(groups):
+    return max(groups - 1 - groups // 4, 1)
 
 
 def force(monkeypatch, kernel):
@@ -53,9 +58,7 @@ def test_forward(kernel, monkeypatch):
         turn = 5 * i + coverage.kernels("route_warp", "route_tile").index(kernel)
         (score, normalize, biased), dtype = variants[turn % 12], inputs.DTYPES[turn // 2 % 3]
         options = {"k": k, "score": score, "normalize": normalize, "scale": 1.5, "groups": groups}
-        options |= {"kept_groups": max(groups - 1 - groups // 4, 1), "group_top": 1 + turn % 2}
-        if kernel["kind"] == "route_tile" and score == "softmax":
-            biased, options["group_top"] = False, 1
+        options |= {"kept_groups": kept(groups), "group_top": 1 + turn % 2}
         if kernel["fit"]:
             fit = kernel["constants"]
             options |= {

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_topk._ops import sampling
+from jax_topk._ops import sample as sampling
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._plans import cut, sample
 from jax_topk._reference import sampler_oracle
@@ -44,6 +44,60 @@ def test_every_path_gives_the_same_tokens(force, dtype, kernels):
         force(team, lists)
         cuts, tokens = samplers.both(samplers.keys(rows), x, given, "cuda")
         assert (cuts == expected[0]).all() and (tokens == expected[1]).all()
+
+
+@pytest.mark.parametrize("kernel", coverage.kernels("sample_short"), ids=lambda it: it.name)
+def test_short_rows_get_the_tokens_of_long_ones(kernel, kernels, monkeypatch):
+    rows, turn = 131 if kernels == "gpu" else 21, kernel["n"].bit_length()
+    sizes = [kernel["n"], kernel["n"] // 2 + 1, kernel["n"] - 1] + [1, 2] * (kernel["n"] == 4)
+    for i, n in enumerate(sizes):
+        x = inputs.rows(rows, n, inputs.DTYPES[(turn + i) % 3], i, (*inputs.KINDS, *["normal"] * 7))
+        given = samplers.settings(rows, n, i)
+        assert sample.plan("float32", n, [], coverage.target(), rows).launches[0].kernel == kernel
+        found = samplers.check(x, given, "cuda")
+        with monkeypatch.context() as patch:
+            patch.setattr(sample, "_short", lambda *_: None)
+            jax.clear_caches()
+            expected = samplers.both(samplers.keys(rows), x, given, "cuda")
+        jax.clear_caches()
+        assert (found[0] == expected[0]).all() and (found[1] == expected[1]).all()
+
+
+@pytest.mark.parametrize("dtype", inputs.DTYPES)
+@pytest.mark.parametrize("team", [1, 4])
+def test_a_mask_that_leaves_fewer_than_k_tokens(force, dtype, team):
+    live, n = np.resize([0, 1, 5, 49, 50, 51], (30, 1)), 20011
+    rank = np.random.default_rng(0).permuted(np.tile(np.arange(n), (30, 1)), axis=1)
+    x = np.where(rank < live, inputs.normal((30, n)), -np.inf)
+    x[24:, 7] = np.nan
+    x, kind = x.astype(jax.numpy.dtype(dtype)), np.arange(30) // 6
+    shares = (
+        np.where(kind == it, on, off).astype(np.float32)
+        for it, on, off in [(1, 0, 1), (2, 0.9, 1), (3, 0.1, 0)]
+    )
+    temperature, top_p, min_p = shares
+    given = Settings(temperature, np.full(30, 50, np.int32), top_p, min_p)
+    force(team, lists=True)
+    found = samplers.check(x, given, "cuda")
+    force(team, lists=False)
+    expected = samplers.check(x, given, "cuda")
+    assert (found[0] == expected[0]).all() and (found[1] == expected[1]).all()
+
+
+@pytest.mark.parametrize("dtype", inputs.DTYPES)
+@pytest.mark.parametrize("team", [1, 4])
+def test_a_crowd_of_ties_at_or_below_the_k_th(force, dtype, team):
+    """Zeros of both signs, under fewer than k positive logits, about k, or more."""
+    noise, positive = inputs.normal((24, 20011)), np.resize([0, 25, 49, 50, 51, 400], (24, 1))
+    rank = np.argsort(np.argsort(-noise))
+    x = np.where(rank < positive, noise, 0 * np.roll(noise, 1))
+    x[12:, ::3], x[18:, ::7] = -2, np.nan
+    x, top_p = x.astype(jax.numpy.dtype(dtype)), np.resize(np.float32([1, 0.9, 0.01, 0.5, 1]), 24)
+    given = Settings(top_k=np.full(24, 50, np.int32), top_p=top_p)
+    force(team, lists=True)
+    found = samplers.check(x, given, "cuda")
+    force(team, lists=False)
+    np.testing.assert_array_equal(found[1], samplers.check(x, given, "cuda")[1])
 
 
 @pytest.mark.parametrize(("team", "k"), [(1, 0), (4, 0), (4, 60)])

@@ -6,8 +6,10 @@ import warnings
 from functools import partial
 
 import jax
+import numpy as np
 import pytest
 
+import jax_topk
 from jax_topk import topk
 from tests.support.reference import cuda_text, launches, loss
 
@@ -96,3 +98,33 @@ def test_a_gradient_with_no_kernel_warns_though_the_ranking_has_one():
     gradient = jax.grad(lambda x, by: topk(x, 4, select_by=by)[0].astype(float).sum())
     with pytest.warns(UserWarning, match="the dtype is float64"):
         assert launches(gradient, array(2, 64, dtype="float64"), array(2, 64)) == 1
+
+
+@jax.enable_x64(True)
+def test_the_warning_follows_the_line_although_the_trace_is_shared():
+    x = array(3, 64, dtype="float64")
+    first = lambda x: topk(x, 4)  # noqa: E731
+    second = lambda x: topk(x, 4)  # noqa: E731
+    for function in (first, second):
+        with pytest.warns(UserWarning, match="float64") as caught:
+            launches(function, x)
+        assert [it.lineno for it in caught] == [function.__code__.co_firstlineno]
+
+
+EAGER_CALLS = [
+    "jax_topk.topk(x, 3)",
+    "jax_topk.lax_top_k(x, 4)",
+    "jax_topk.route(x, 3)",
+    "jax_topk.threshold(x, top_k=3)",
+    "jax_topk.sample(key, x)",
+    "jax.vmap(lambda row: jax_topk.topk(row, 5))(x)",
+]
+
+
+@pytest.mark.parametrize("call", EAGER_CALLS)
+def test_the_same_eager_call_on_three_lines_compiles_once(call, caplog):
+    names = {"jax": jax, "jax_topk": jax_topk, "x": jax.device_put(np.ones((3, 47), np.float32))}
+    names["key"] = jax.random.key(0)
+    with jax.log_compiles():
+        exec("\n".join([call] * 3), names)
+    assert sum(it.message.startswith("Compiling") for it in caplog.records) == 1

@@ -2,11 +2,12 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 
 from jax_topk import _plans
-from jax_topk._plans import Problem, route
+from jax_topk._plans import Problem, route, sample
 from jax_topk._plans.target import by_row_count
 from jax_topk._runtime import manifest
 from jax_topk._runtime.program import ANY_ROWS
@@ -24,10 +25,12 @@ def test_every_declared_kernel_is_built_for_every_architecture():
 
 
 def test_every_kernel_is_used():
-    """The routers' and the sampler's have their own tests in tests/kernels."""
+    """The kinds that are left out have their own tests in tests/kernels."""
     kernels = manifest.installed().kernels
     assert all(
-        coverage.problems(it) for it in kernels if not it.name.startswith(("route", "sample"))
+        coverage.problems(it)
+        for it in kernels
+        if not it.name.startswith(("route", "sample", "edge", "cut_edge", "giant"))
     )
 
 
@@ -97,7 +100,8 @@ def test_a_range_of_row_counts_gets_each_counts_own_plan(planner, n, k):
     plans = by_row_count(plan, coverage.target(), 1, 2**32)
     assert list(plans)[-1] == ANY_ROWS
     for rows in [*range(1, 1200, 7), *(3**i for i in range(20))]:
-        assert plans[min(most for most in plans if most >= rows)] == plan(coverage.target(), rows)
+        found = plans[min(most for most in plans if most >= rows)]
+        assert found.launches == plan(coverage.target(), rows).launches
 
 
 def test_each_architecture_plans_from_its_own_limits():
@@ -106,13 +110,27 @@ def test_each_architecture_plans_from_its_own_limits():
     assert small.shared_bytes <= 99 * 1024 < large.shared_bytes
 
 
-@pytest.mark.parametrize(
-    ("rows", "n", "k"), [(1, 2**25, 131072), (16, 2**20, 32768), (999, 32768, 8192)]
-)
+@pytest.mark.parametrize(("rows", "n", "k"), [(16, 2**20, 32768), (999, 32768, 8192)])
 def test_large_unsorted_selections_take_one_launch_with_a_list_and_no_scratch(rows, n, k):
     plan = Case("float32", rows, n, k, sorted=False).plans()[0]
     (launch,) = plan.launches
     assert launch.arguments["capacity"] * launch.cluster > k and not plan.scratch_bytes
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("dtype", inputs.DTYPES)
+@pytest.mark.parametrize(("rows", "n"), [(1, 2**26), (2, 2**25 + 1), (1, 2**31 - 1)])
+def test_a_few_giant_rows_use_every_multiprocessor(arch, dtype, rows, n):
+    target, problem = coverage.target(arch), Problem(dtype, n, 1, sorted=False)
+    plans = [
+        *(_plans.select(replace(problem, k=k), target, rows) for k in (1, 4096, 4097, n // 2)),
+        _plans.select(replace(problem, k=4096, sorted=True, ranges=("lengths",)), target, rows),
+        _plans.edges(replace(problem, edge=True, has_ks=True), target, rows),
+        *(sample.plan(dtype, n, it, target, rows) for it in (["top_k"], ["bits"], ["top_p"])),
+    ]
+    for plan in plans:
+        assert rows * max(it.blocks_per_row for it in plan.launches) >= target.multiprocessors
+        assert plan.scratch_bytes <= problem.row_bytes / 10
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)

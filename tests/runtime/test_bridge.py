@@ -1,6 +1,7 @@
 """The C++ bridge against a fake driver, and against calls that are wrong."""
 
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ import pytest
 
 import jax_topk
 from jax_topk import _plans
+from jax_topk._plans.problem import last_infinity
 from jax_topk._runtime import bridge, manifest, program
 from tests.support import coverage, emulator, heap, processes
 
@@ -56,9 +58,26 @@ def launch_in_threads():
 def test_a_cubin_loads_once_per_context_and_the_grid_follows_the_rows():
     lines, (launch,) = with_fake_driver(launch_in_threads), plan().launches
     blocks, kernel = -(-len(X) // launch.rows_per_block), launch.kernel
-    line = f"launch {kernel.name} {{}}x{kernel['threads']} {launch.shared_bytes}B @0 @1 @2 {{}}"
-    each_context = ["load", *[line.format(blocks, "1000 8 2 0 0")] * 16]
-    assert lines == [*each_context, *each_context, line.format(1, "1 8 2 1 0")]
+    line = f"launch {kernel.name} {{}}x{kernel['threads']} {launch.shared_bytes}B @0 0 0 @1 @2 {{}}"
+    missing = last_infinity("float32", smallest=False)
+    each_context = ["load", *[line.format(blocks, f"1000 8 2 0 0 {missing}")] * 16]
+    assert lines == [*each_context, *each_context, line.format(1, "1 8 2 1 0 0")]
+
+
+def launch_clusters():
+    emulator.install()
+    x = np.ones((1, 500_000), np.float16)  # Too short to spread over the whole GPU.
+    jax.block_until_ready(topk(x, k=2048, sorted=False))
+    jax.block_until_ready(jax_topk.threshold(x, top_p=0.5, implementation="cuda"))
+
+
+@pytest.mark.parametrize(("most", "sizes"), [(16, [16, 8]), (7, [4, 4]), (1, [])])
+def test_a_gpu_gets_the_largest_clusters_that_it_holds(most, sizes):
+    if "sm_90" not in manifest.installed().architectures:
+        pytest.skip("sm_90 is not built")
+    lines = with_fake_driver(launch_clusters, FAKE_CAPABILITY="90", FAKE_MOST_CLUSTER=str(most))
+    assert sum(line.startswith("launch") for line in lines) == 2
+    assert re.findall(r"attribute4=(\d+)", " ".join(lines)) == list(map(str, sizes))
 
 
 def launch_ten_thousand_times():

@@ -50,6 +50,10 @@ def test_the_call_partitions_with_no_collective(kernels):
         reference.assert_trees_close(results, both_ways(partial(reference.topk, k=5))(x))
 
 
+def sample(x):
+    return jax_topk.sample(jax.random.key(0), x, top_k=30, top_p=0.9, logprobs=True)
+
+
 def one_of_two_hosts(address, rank):
     jax.config.update("jax_num_cpu_devices", 2)
     jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
@@ -59,7 +63,8 @@ def one_of_two_hosts(address, rank):
     )
     with jax.set_mesh(mesh):
         results = jax.jit(both_ways(partial(jax_topk.topk, k=20, softmax=True)))(sharded)
-    expected = both_ways(partial(reference.topk, k=20, softmax=True))(x)
+        results += jax.jit(sample)(sharded)
+    expected = both_ways(partial(reference.topk, k=20, softmax=True))(x) + sample(x)
     for result, whole in zip(results, expected, strict=True):
         for shard in result.addressable_shards:
             reference.assert_trees_close(np.asarray(shard.data), np.asarray(whole)[shard.index])

@@ -53,10 +53,65 @@ def select_among_more_than_2_to_the_32():
     print("exact")
 
 
-def test_more_than_2_to_the_32_elements():
-    """It takes 26 GB, so its own process gives them back."""
-    allocator = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-    assert "exact" in processes.call(select_among_more_than_2_to_the_32, **allocator)
+def select_the_most_winners():
+    """From a short range, a whole row and a search. The checks fuse, and take no memory."""
+    most = 2**31 - 1
+
+    @partial(jax.jit, static_argnums=1)
+    def counts_up_to(indices, stop):
+        places = jnp.arange(len(indices), dtype=jnp.int32)
+        return jnp.all(indices == jnp.where(places < stop, places, -1))
+
+    @partial(jax.jit, static_argnums=1)
+    def unsorted(x, k, lengths=None):
+        values, pull_back, indices = jax.vjp(
+            partial(topk, k=k, sorted=False, lengths=lengths), x, has_aux=True
+        )
+        return indices, *pull_back(values)
+
+    indices, gradient = unsorted(jnp.ones(8, "float16"), most, 5)
+    assert counts_up_to(indices, 5) and gradient.tolist() == [1] * 5 + [0] * 3
+    for n in (most, most + 1):
+        del indices, gradient
+        indices, gradient = unsorted(jnp.ones(n, "bfloat16"), most)
+        assert counts_up_to(indices, most)
+        for k in (most, jnp.uint32(2**31)):
+            mask = partial(jax_topk.topk_mask, k=k, implementation="cuda")
+            assert jax.jit(lambda x, f=mask: f(x).sum(dtype="uint32"))(gradient) == np.uint32(
+                min(int(k), n)
+            )
+        assert jax.jit(lambda it: jnp.all(it[:most] == 1) & jnp.all(it[most:] == 0))(gradient)
+    print("exact")
+
+
+def sample_from_the_longest_row():
+    n = 2**31 - 1
+    x = jax.jit(lambda: jnp.where(jnp.arange(n) >= n - 2, 40, 0).astype("bfloat16"))()
+    for settings in ({}, {"top_k": 2}, {"top_p": 0.9}, {"top_k": n - 1, "min_p": 0.5}):
+        assert jax_topk.sample(jax.random.key(0), x, **settings, implementation="cuda") >= n - 2
+        assert jax_topk.threshold(x, **settings, implementation="cuda") == 40 * bool(settings)
+    assert topk(x, 3, starts=n - 3, lengths=n)[1].tolist() == [n - 2, n - 1, n - 3]
+    print("exact")
+
+
+def select_among_more_than_2_to_the_31_rows():
+    rows = 2**31 + 5
+    odd = jax.jit(lambda: (lax.iota("uint32", rows) % 2).astype("int8"))()
+    x = jax.jit(lambda odd: jax.nn.one_hot(odd, 2, dtype="float16"))(odd)
+    for select in (partial(topk, k=1), partial(topk, k=1, lengths=2)):
+        assert jax.jit(lambda x, odd, f=select: jnp.all(f(x)[1][:, 0] == odd))(x, odd)
+    print("exact")
+
+
+def test_the_limits_of_the_length_of_k_and_of_the_rows():
+    """Each takes up to 35 GB, so they run in turn, in processes that give the memory back."""
+    for function in (
+        select_among_more_than_2_to_the_32,
+        select_the_most_winners,
+        sample_from_the_longest_row,
+        select_among_more_than_2_to_the_31_rows,
+    ):
+        assert "exact" in processes.call(function, XLA_PYTHON_CLIENT_ALLOCATOR="platform")
 
 
 def test_eight_threads_at_once():

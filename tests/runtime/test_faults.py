@@ -124,18 +124,6 @@ def test_a_gpu_gets_its_own_architecture_alone(capability, arch):
     assert gpus.architectures(every, [card(capability)]) == [arch]
 
 
-@pytest.mark.parametrize(
-    ("cards", "most"),
-    [([("9.0", 132)], 16), ([("9.0", 132), ("9.0", 78)], 8), ([("12.0", 170)], 8), ([], 8)],
-)
-def test_only_a_gpu_that_surely_holds_them_gets_clusters_of_16(cards, most):
-    found = [
-        SimpleNamespace(compute_capability=capability, core_count=count)
-        for capability, count in cards
-    ]
-    assert gpus.most_cluster(found) == most
-
-
 def test_a_missing_bridge(tmp_path):
     skipped = shutil.ignore_patterns("bridge.so")
     shutil.copytree(Path(jax_topk.__file__).parent, tmp_path / "jax_topk", ignore=skipped)
@@ -171,6 +159,18 @@ def test_a_jax_that_is_too_old():
     )
     output = processes.finish(processes.start(["-c", script]), 1)
     assert "needs jax 0.9.2 or later, but found 0.9.1. Upgrade it" in output
+
+
+@pytest.mark.parametrize(
+    "removal",
+    ["del pe.dce_rules", "del jax.interpreters.partial_eval; sys.modules[pe.__name__] = None"],
+)
+def test_a_jax_without_rules_for_dead_code(removal):
+    script = (
+        f"import sys, jax; from jax.interpreters import partial_eval as pe; {removal}; "
+        "import jax_topk; print(jax.jit(lambda x: jax_topk.topk(x, 2)[1])(jax.numpy.arange(5.0)))"
+    )
+    assert processes.finish(processes.start(["-c", script], JAX_PLATFORMS="cpu")) == "[4 3]\n"
 
 
 def test_importing_starts_nothing():

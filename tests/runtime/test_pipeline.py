@@ -1,5 +1,6 @@
 """Whole programs through XLA's GPU compiler, which needs JAX's CUDA plugin but no GPU."""
 
+import math
 import re
 from functools import partial
 from importlib import metadata
@@ -28,7 +29,7 @@ H100 = """platform_name: "CUDA" gpu_device_info {
 }"""
 
 
-def compiled_text(function, *arrays, donated=(), gpus=1, kind=AxisType.Auto):
+def compiled_text(function, *arrays, donated=(), gpus=1, kind=AxisType.Auto, split=0):
     jax.devices()  # Loads the plugin.
     topology = topologies.get_topology_desc(
         platform="cuda", topology=f"1x1x{gpus}", target_config=H100
@@ -36,7 +37,9 @@ def compiled_text(function, *arrays, donated=(), gpus=1, kind=AxisType.Auto):
     mesh = Mesh(topology.devices, ("rows",), axis_types=(kind,))
     types = [
         jax.ShapeDtypeStruct(
-            it.shape, it.dtype, sharding=NamedSharding(mesh, P(*["rows"][: it.ndim]))
+            it.shape,
+            it.dtype,
+            sharding=NamedSharding(mesh, P(*[*[None] * split, "rows"][: it.ndim])),
         )
         for it in arrays
     ]
@@ -95,11 +98,38 @@ def no_collectives():
             assert f"f32[{x.shape[0] // 4},{x.shape[1]}]" in text
 
 
-@pytest.mark.parametrize(
-    "check",
-    [no_views, views_without_the_barriers, one_forward_in_the_gradient_of_a_scan, no_collectives],
-)
+def no_device_with_all_the_logits():
+    def step(x):
+        return jax_topk.sample(jax.random.key(0), x, logprobs=True, implementation="cuda")
+
+    text = compiled_text(step, array(16, 65536), gpus=8, kind=AxisType.Explicit, split=1)
+    sizes = {math.prod(map(int, it.split(","))) for it in re.findall(r"\w\d+\[([\d,]+)\]", text)}
+    assert CALL in text and "all-to-all" in text and max(sizes) == 2 * 65536
+
+
+def a_call_for_every_function():
+    def step(x):
+        _, indices = topk(x, 700, sorted=False, lengths=900)
+        routed = both_ways(partial(jax_topk.route, k=8, implementation="cuda"))(x[:, :256])
+        cuts = jax_topk.threshold(x, top_p=0.9, implementation="cuda")
+        return indices, routed, jax_topk.sample(jax.random.key(0), x, implementation="cuda"), cuts
+
+    assert compiled_text(step, array(4, 70001)).count(CALL) == 5
+
+
+CHECKS = [
+    no_views,
+    views_without_the_barriers,
+    one_forward_in_the_gradient_of_a_scan,
+    no_collectives,
+    no_device_with_all_the_logits,
+    a_call_for_every_function,
+]
+
+
+@pytest.mark.parametrize("check", CHECKS)
 def test_the_compiled_program_has(check):
     if not any("cuda" in plugin.name for plugin in metadata.entry_points(group="jax_plugins")):
         pytest.skip("needs JAX's CUDA plugin; CONTRIBUTING.md says how to install it alone")
-    processes.call(check, JAX_PLATFORMS="cpu", JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")
+    environment = {"JAX_PLATFORMS": "cpu", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
+    processes.finish_quietly(processes.start(processes.calling(check), **environment))

@@ -12,7 +12,19 @@ from kernels.toolchain.architectures import ARCHITECTURES
 
 # Ragged, and across the planner's rules.
 ROW_COUNTS = (1, 3, 9, 19, 67, 131, 261, 401, 531, 1061, 1601, 4099, 33001)
-LONG_LENGTHS = (600, 2000, 4097, 8200, 32768, 50257, 151936, 300001, 2**20 + 1, 3 * 2**20 + 9)
+LONG_LENGTHS = (
+    600,
+    2000,
+    4097,
+    8200,
+    32768,
+    50257,
+    67000,
+    151936,
+    300001,
+    2**20 + 1,
+    3 * 2**20 + 9,
+)
 LONG_KS = (1, 50, 100, 128, 129, 256, 257, 512, 513, 1024, 1025, 2048, 2049, 4096, 4097)
 _MOST_ELEMENTS = 4_500_000
 
@@ -33,11 +45,14 @@ class Case(NamedTuple):
 
 
 def target(arch="sm_90"):
+    return _target(manifest.installed(), arch)
+
+
+@cache
+def _target(built, arch):
     """Plans for an architecture need its limits, but not its cubins."""
     limits = {arch: ARCHITECTURES[arch]._asdict()}
-    return Target(
-        manifest.Manifest(limits, manifest.installed().kernels), arch, 16 if arch == "sm_90" else 8
-    )
+    return Target(manifest.Manifest(limits, built.kernels), arch)
 
 
 def _spread(items, count):
@@ -56,23 +71,21 @@ def _by_kernel(bits):
     ns |= {it["n"] - less for it in short for less in (2, 8) if it["n"] > 8}  # Other alignments.
     sizes = [*itertools.product(sorted(ns), sorted(ks)), *itertools.product(LONG_LENGTHS, LONG_KS)]
     dtypes, found = itertools.cycle(d for d, size in _plans.FLOATS.items() if size == bits), {}
-    for rows in ROW_COUNTS:
-        for n, k in sizes:
+    for n, k in sizes:
+        for rows in ROW_COUNTS:
             if k <= n and rows * n <= _MOST_ELEMENTS:
-                dtype, small = next(dtypes), n <= 4096 and rows < 200
+                dtype = next(dtypes)
                 unsorted = [Case(dtype, rows, n, k, False)] if n > 4096 else []
-                ranged = [Case(dtype, rows, n, k, True, ("starts", "lengths"))] if small else []
-                for case in (Case(dtype, rows, n, k), *unsorted, *ranged):
+                for case in (Case(dtype, rows, n, k), *unsorted):
                     for kernel in {it.kernel for plan in case.plans() for it in plan.launches}:
-                        if kernel["kind"] == "ranged" or not case.ranges:
-                            found.setdefault(kernel.name, []).append(case)
+                        found.setdefault(kernel.name, []).append(case)
     return found
 
 
 def problems(kernel):
     """For a short-row kernel, its extreme sizes; for the others, a spread of what they serve."""
     served = sorted(_by_kernel(kernel["bits"])[kernel.name], key=lambda it: (it.n, it.k, it.rows))
-    if kernel["kind"] not in ("short", "sieve", "ranged"):
+    if kernel["kind"] not in ("short", "sieve"):
         return _spread(served, 13)
     # More rows than a block takes, if the kernel serves that many.
     enough = max(kernel["rows_per_block"], 16)

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
+MODES = ("largest", "smallest")
 DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -86,3 +87,11 @@ def ranges(count, n, k, seed=0):
     return [
         np.choose(rng.integers(0, len(it), count), it).astype(np.int32) for it in (starts, lengths)
     ]
+
+
+def counts(rows, n, seed=0):
+    """A k for each row: mostly anywhere in the row, and some at or past either end."""
+    rng = np.random.default_rng([seed, rows, n])
+    some = rng.integers(0, n + 1, rows)
+    ks = [-(2**31), 0, 1, n - 1, n, 2**31 - 1, *[some] * 6, *[some // 8] * 3, some // 200]
+    return np.choose(rng.integers(0, len(ks), rows), ks).astype(np.int32)

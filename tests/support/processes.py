@@ -1,6 +1,7 @@
 """Runs a test module's function in a fresh Python process."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -28,14 +29,27 @@ def start(arguments, **environment):
     )
 
 
-def finish(process, status=0):
-    """What the process printed. It must end with `status`, and so not by a signal."""
+def streams(process, status=0):
+    """What the process printed to each. It must end with `status`, and so not by a signal."""
     try:
         output, errors = process.communicate(timeout=600)
     finally:
         process.kill()
     assert process.returncode == status, output + errors
+    return output, errors
+
+
+def finish(process, status=0):
+    """Its output, and its errors too if it should fail."""
+    output, errors = streams(process, status)
     return output + (errors if status else "")
+
+
+def finish_quietly(process):
+    """Its output. Nothing may have warned it of our calls, as XLA does from C++."""
+    output, errors = streams(process)
+    assert not re.search("(?i)jax_topk|custom.?call|fusion|barrier", errors), errors
+    return output
 
 
 def calling(function, *arguments):

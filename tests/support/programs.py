@@ -93,12 +93,19 @@ def _route(x, k, softmax, forward_mode):
     return jax_topk.route(x, k, forward_mode=forward_mode, implementation="cuda")
 
 
+def _by_mask(x, k, **options):
+    """The winners in index order, from a mask whose k depends on the data."""
+    mask = jax_topk.topk_mask(x, jnp.where(x[..., 0] > 99, 0, k), implementation="cuda")
+    return reference.topk(x, k, select_by=mask.astype(x.dtype), **options)
+
+
 _FORMS = {  # In plain JAX, and on the kernels.
     "topk": (reference.topk, _topk),
     "unsorted": tuple(
         partial(_in_index_order, it) for it in (reference.topk, partial(_topk, sorted=False))
     ),
     "lengths": tuple(partial(_with_lengths, it) for it in (reference.topk_in_ranges, _topk)),
+    "mask": (partial(_in_index_order, reference.topk), _by_mask),
     "route": (lambda x, k, **_: reference.topk(x, k, True), _route),
 }
 
@@ -121,8 +128,10 @@ def draw(seed):
     gradient, carried, donated, forward_mode, softmax = (rng.random() < 0.4 for _ in range(5))
     softmax = softmax and dtype == "float32" and not carried
     options = {"k": k, "softmax": softmax, "forward_mode": forward_mode}
-    form = rng.choice(["topk", "topk", "unsorted", "lengths", "route"])
+    form = rng.choice(["topk", "topk", "unsorted", "lengths", "route", "mask"])
     if form == "route" and (n > 1024 or dtype != "float32" or carried or k > 32):
+        form = "topk"
+    if form == "mask" and n <= 8:  # XLA alone serves it.
         form = "topk"
 
     def build(on_kernels):

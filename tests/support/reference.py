@@ -23,9 +23,13 @@ def assert_trees_close(actual, expected, atol=2e-6):
     jax.tree.map(check, actual, expected)
 
 
+def _columns(x):
+    return lax.broadcast_to_rank(jnp.arange(x.shape[-1], dtype=jnp.int32), x.ndim)
+
+
 def loss(values):
     """Nonlinear, and different for each rank, so that a wrong order or a lost term shows."""
-    return jnp.sum(jnp.sin(values * (1 + jnp.arange(values.shape[-1]))))
+    return jnp.sum(jnp.sin(values * (1 + _columns(values).astype(values.dtype))))
 
 
 def mesh_of(kind):
@@ -60,8 +64,8 @@ def both_ways(select):
 
 def topk_in_ranges(x, k, softmax=False, *, starts, lengths, mode="largest", select_by=None, **_):
     """For finite rows, by a mask. Missing winners have the value 0."""
-    columns, first = jnp.arange(x.shape[-1]), jnp.asarray(starts)[..., None]
-    inside = (columns >= first) & (columns < first + lengths[..., None])
+    first, length = (jnp.broadcast_to(it, x.shape[:-1])[..., None] for it in (starts, lengths))
+    inside = (_columns(x) >= first) & (_columns(x) < first + length)
     ranking = (x if select_by is None else select_by) * (1 if mode == "largest" else -1)
     best, indices = lax.top_k(jnp.where(inside, lax.stop_gradient(ranking), -jnp.inf), k)
     values, real = jnp.take_along_axis(x, indices, -1), best > -jnp.inf

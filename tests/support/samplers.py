@@ -29,11 +29,12 @@ def settings(rows, n, seed=0):
     )
 
 
-@partial(jax.jit, static_argnums=3)
-def both(keys, x, given, implementation):
+@partial(jax.jit, static_argnums=(3, 4, 5))
+def both(keys, x, given, implementation, logprobs=False, axis_name=None):
+    """The cuts, and what `sample` returns."""
     options = {name: it for name, it in given._asdict().items() if it is not None}
-    cuts = jax_topk.threshold(x, **options, implementation=implementation)
-    return cuts, jax_topk.sample(keys, x, **options, implementation=implementation)
+    options |= {"implementation": implementation, "axis_name": axis_name}
+    return jax_topk.threshold(x, **options), jax_topk.sample(keys, x, logprobs=logprobs, **options)
 
 
 def keys(rows, seed=0):
@@ -41,7 +42,7 @@ def keys(rows, seed=0):
 
 
 def check(x, given, implementation, seed=0):
-    cuts, tokens = both(keys(len(x), seed), x, given, implementation)
-    assert (cuts.dtype, tokens.dtype) == (x.dtype, np.int32)
-    sampler_oracle.check(x, given, cuts, tokens)
+    cuts, (tokens, logprobs) = both(keys(len(x), seed), x, given, implementation, True)
+    assert (cuts.dtype, tokens.dtype, logprobs.dtype) == (x.dtype, np.int32, np.float32)
+    sampler_oracle.check(x, given, cuts, tokens, logprobs)
     return cuts, tokens

@@ -38,7 +38,7 @@ REVERSE = {
     "jit of grad": lambda f, x: jax.jit(jax.value_and_grad(scalar(f)))(x),
     "vmap": lambda f, x: jax.vmap(f)(x),
     "vmap of the last axis": lambda f, x: jax.vmap(f, 2, 1)(x),
-    "nested vmap": lambda f, x: jax.vmap(jax.vmap(f, 1), 1, 2)(x[..., None] * jnp.ones(5)),
+    "nested vmap": lambda f, x: jax.vmap(jax.vmap(f, 1), 1, 2)(jnp.repeat(x[..., None], 5, -1)),
     "vmap of a constant": lambda f, x: jax.vmap(lambda s: f(x)[0] * s)(jnp.arange(3.0)),
     "vmap of grad": lambda f, x: jax.vmap(jax.grad(scalar(f)), 1)(x),
     "grad of vmap": lambda f, x: jax.grad(scalar(jax.vmap(f, 2)))(x),
@@ -57,7 +57,9 @@ REVERSE = {
         lambda c: c[0] < 3, lambda c: (c[0] + 1, stepper(f)(c[1])), (0, x)
     ),
     "cond": lambda f, x: jax.grad(lambda x: lax.cond(x.max() > 0, scalar(f), jnp.sum, x))(x),
-    "indices only": lambda f, x: jax.grad(lambda x: jnp.sum(x[..., :K] * f(x)[1]))(x),
+    "indices only": lambda f, x: jax.grad(lambda x: jnp.sum(x[..., :K] * f(x)[1].astype(x.dtype)))(
+        x
+    ),
 }
 FORWARD = {
     "jvp": lambda f, x: jax.jvp(lambda x: f(x)[0], (x,), (jnp.cos(x),)),

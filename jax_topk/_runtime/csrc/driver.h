@@ -67,6 +67,7 @@ class Driver {
   Call<Handle*, Handle, const char*> find_function{this, "cuModuleGetFunction"};
   Call<int*, int, Handle> function_attribute{this, "cuFuncGetAttribute"};
   Call<Handle, int, int> set_function_attribute{this, "cuFuncSetAttribute"};
+  Call<int*, Handle, const LaunchConfig*> most_cluster{this, "cuOccupancyMaxPotentialClusterSize"};
   Call<const LaunchConfig*, Handle, void**, void**> launch{this, "cuLaunchKernelEx"};
 
  private:

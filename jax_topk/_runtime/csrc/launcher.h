@@ -9,10 +9,11 @@ namespace jax_topk {
 
 constexpr int64_t kMostBlocks = INT32_MAX;  // The driver's limit on a grid's x dimension.
 
-inline const Plan& PlanFor(const Variant& variant, int64_t rows) {
-  const Plan* plan = variant.plans.data();
-  while (rows > plan->most_rows) ++plan;
-  return *plan;
+inline const Plan& PlanFor(const Loaded& loaded, int64_t rows) {
+  for (const Plan* plan : loaded.plans) {
+    if (rows <= plan->most_rows) return *plan;
+  }
+  Fail("this GPU, or this part of one, is too small for the program's clusters", kRemedy);
 }
 
 inline void Enqueue(const Loaded& loaded, const Launch& launch, const Buffers& buffers,
@@ -82,7 +83,7 @@ ffi::Error Execute(Handle stream, ffi::RemainingArgs operands, ffi::RemainingRet
     Buffers buffers = CheckedBuffers(program, operands, results);
     if (buffers.rows == 0) return;
     const Loaded& loaded = Load(program);
-    for (const Launch& launch : PlanFor(*loaded.variant, buffers.rows).launches) {
+    for (const Launch& launch : PlanFor(loaded, buffers.rows).launches) {
       Enqueue(loaded, launch, buffers, stream);
     }
   });

@@ -1,6 +1,7 @@
 // Decodes each program once, and loads each cubin once into each context.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 #include <tuple>
@@ -89,8 +90,24 @@ inline Handle LoadFunction(const Image& image, bool has_clusters) {
 // A program as one context runs it.
 struct Loaded {
   const Variant* variant;
-  std::vector<Handle> functions;  // One for each image.
+  std::vector<Handle> functions;   // One for each image.
+  std::vector<const Plan*> plans;  // Those whose clusters fit.
 };
+
+// A cluster runs within one group of multiprocessors, and a part of a GPU may have only small ones.
+inline bool ClusterFits(const Loaded& loaded, const Launch& launch) {
+  if (launch.cluster == 1) return true;
+  LaunchConfig config{{unsigned(kMostClusterBlocks), 1, 1},
+                      {unsigned(launch.threads), 1, 1},
+                      unsigned(launch.shared_bytes),
+                      nullptr,
+                      nullptr,
+                      0};
+  int most;
+  Driver::Get().most_cluster(loaded.variant->images[launch.image].name, &most,
+                             loaded.functions[launch.image], &config);
+  return launch.cluster <= most;
+}
 
 // Loads into the current context, which XLA activates for a whole execution.
 inline const Loaded& Load(const Program& program) {
@@ -104,11 +121,16 @@ inline const Loaded& Load(const Program& program) {
   Driver::Get().current_context(kernel, &context);
   Driver::Get().context_id(kernel, context, &id);
   return programs.Get(std::tuple(id, &program), [&] {
-    Loaded loaded{&VariantForDevice(program, kernel), {}};
+    Loaded loaded{&VariantForDevice(program, kernel), {}, {}};
     for (const Image& image : loaded.variant->images) {
       auto load = [&] { return LoadFunction(image, loaded.variant->capability >= 90); };
       loaded.functions.push_back(
           functions.Get(std::tuple(id, std::string_view(image.digest)), load));
+    }
+    for (const Plan& plan : loaded.variant->plans) {
+      auto fits = [&](const Launch& launch) { return ClusterFits(loaded, launch); };
+      if (std::all_of(plan.launches.begin(), plan.launches.end(), fits))
+        loaded.plans.push_back(&plan);
     }
     return loaded;
   });

@@ -14,7 +14,7 @@ from jax.interpreters import mlir
 
 from jax_topk._ops import operation
 from jax_topk._runtime import bridge, manifest
-from kernels.toolchain.bridge import compiled
+from kernels.toolchain.bridge import LIBRARY, compiled
 from kernels.toolchain.cache import CACHE
 
 ARCHS = [arch for arch in manifest.installed().architectures if (CACHE / arch).exists()]
@@ -27,7 +27,8 @@ def _lower(op, ctx, *operands, names, options):
 
 @cache
 def install():
-    library = ctypes.CDLL(str(compiled(Path(__file__).with_name("handlers.cc"), "emulator.so")))
+    source = Path(__file__).with_name("handlers.cc")
+    library = ctypes.CDLL(str(compiled(source, "emulator.so", (*LIBRARY, "-O3"))))
     archs = list(manifest.installed().architectures)
     os.environ.setdefault("FAKE_CAPABILITY", "90" if "sm_90" in archs else archs[0][3:])
     os.environ["FAKE_PTX"] = str(CACHE)

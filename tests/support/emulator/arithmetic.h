@@ -1,4 +1,4 @@
-// The instructions that only compute, as functions of one thread's registers.
+// The instructions that only compute, each written for one thread and run on a whole warp.
 #pragma once
 
 #include <cmath>
@@ -6,11 +6,20 @@
 
 #include "ptx.h"
 
-#define FORMULA(expression)                                                              \
-  Formula([=]([[maybe_unused]] Word a, [[maybe_unused]] Word b, [[maybe_unused]] Word c, \
-              [[maybe_unused]] Word d) -> Word { return expression; })
+#define FORMULA(expression)                                                                 \
+  InEachLane([=]([[maybe_unused]] Word a, [[maybe_unused]] Word b, [[maybe_unused]] Word c, \
+                 [[maybe_unused]] Word d) -> Word { return expression; })
 
 namespace emulator {
+
+template <typename Scalar>
+Formula InEachLane(Scalar scalar) {
+  return [=](const Register& a, const Register& b, const Register& c, const Register& d) {
+    Register result;
+    for (int i = 0; i < kLanes; ++i) result[i] = scalar(a[i], b[i], c[i], d[i]);
+    return result;
+  };
+}
 
 inline float Float(Word word) {
   float value;
@@ -63,11 +72,14 @@ inline Formula Comparison(const Instruction& it, Type type) {
   static const std::map<std::string, int> relations = {{"lt", 1}, {"eq", 2}, {"le", 3}, {"gt", 4},
                                                        {"ne", 5}, {"ge", 6}, {"nu", 7}, {"na", 8}};
   int relation = relations.at(it.parts[1].substr(0, 2)) | (it.parts[1].back() == 'u' ? 8 : 0);
-  Formula test = type.is_float ? FORMULA(Compare(relation, Float(a), Float(b)))
-                               : FORMULA(Compare(relation, type(a), type(b)));
-  if (it.Has("xor")) return FORMULA(test(a, b, 0, 0) ^ c);
-  if (it.Has("and")) return FORMULA(test(a, b, 0, 0) & c);
-  return it.Has("or") ? FORMULA(test(a, b, 0, 0) | c) : test;
+  auto test = [=](Word a, Word b) {
+    return type.is_float ? Compare(relation, Float(a), Float(b))
+                         : Compare(relation, type(a), type(b));
+  };
+  Word negated = it.operands.back().negated;
+  if (it.Has("xor")) return FORMULA(test(a, b) ^ (c ^ negated));
+  if (it.Has("and")) return FORMULA(test(a, b) & (c ^ negated));
+  return it.Has("or") ? FORMULA(test(a, b) | (c ^ negated)) : FORMULA(test(a, b));
 }
 
 inline Formula Conversion(const Instruction& it, Type from) {
@@ -190,9 +202,12 @@ inline Formula FormulaOf(const Instruction& it) {
   if (name == "selp") return FORMULA(type.Cut(c ? a : b));
   if (name == "setp") return Comparison(it, type);
   if (name == "cvt") return Conversion(it, type);
-  if (kind == "s16x2" || kind == "u16x2") {
-    Formula half = IntegerFormula(it, type);
-    return FORMULA(half(a, b, 0, 0) | half(a >> 16, b >> 16, 0, 0) << 16);
+  if (kind == "s16x2") {
+    auto half = [type, is_min = name == "min"](Word a, Word b) {
+      return type.Cut((type(a) < type(b)) == is_min ? a : b);
+    };
+    return name == "min" || name == "max" ? FORMULA(half(a, b) | half(a >> 16, b >> 16) << 16)
+                                          : nullptr;
   }
   return kind == "f32" ? FloatFormula(it) : type.is_float ? nullptr : IntegerFormula(it, type);
 }

@@ -2,6 +2,7 @@
 //
 // $FAKE_PTX is the build cache, $FAKE_CAPABILITY the GPU, and $FAKE_CONTEXT its context. The call
 // named in $FAKE_FAILURE fails. With $FAKE_LOG set, it prints loads and launches and runs nothing.
+// $FAKE_MOST_CLUSTER is the largest cluster that fits. $FAKE_REVERSED sets `reversed`.
 #pragma once
 
 #include <memory>
@@ -16,6 +17,7 @@ inline std::string Setting(const char* name, const char* otherwise = "") {
 }
 
 inline int Capability() { return std::stoi(Setting("FAKE_CAPABILITY")); }
+inline int MostCluster() { return std::stoi(Setting("FAKE_MOST_CLUSTER", "16")); }
 inline int Status(const char* call) { return Setting("FAKE_FAILURE") == call ? 2 : 0; }
 inline bool Logs() { return !Setting("FAKE_LOG").empty(); }
 
@@ -56,6 +58,7 @@ inline void CheckAndRun(Function& function, const jax_topk::LaunchConfig& config
       cluster = config.attributes[i].value[0];
     }
   }
+  if (int(cluster) > MostCluster()) Fail("the cluster does not fit");
   if (int(config.block[0]) != code.threads) Fail("the kernel takes ", code.threads, " threads");
   if (!config.grid[0] || config.grid[0] % cluster) Fail("the grid is no multiple of the cluster");
   if (int(config.shared_bytes) > function.attributes.at(jax_topk::kFunctionDynamicSharedBytes)) {
@@ -67,6 +70,7 @@ inline void CheckAndRun(Function& function, const jax_topk::LaunchConfig& config
     if (bytes == 4 && (value < INT32_MIN || value > UINT32_MAX)) Fail(value, " needs over 32 bits");
     arguments.push_back(value);
   }
+  reversed = !Setting("FAKE_REVERSED").empty();
   RunGrid(code, config, cluster, arguments);
 }
 
@@ -109,6 +113,10 @@ int cuModuleGetFunction(Function** function, void*, const char* symbol) {
 
 int cuFuncSetAttribute(Function* function, int attribute, int value) {
   return function->attributes[attribute] = value, Status(__func__);
+}
+
+int cuOccupancyMaxPotentialClusterSize(int* most, Function*, const jax_topk::LaunchConfig*) {
+  return *most = MostCluster(), Status(__func__);
 }
 
 int cuLaunchKernelEx(const jax_topk::LaunchConfig* config, Function* function, void** values,

@@ -15,7 +15,7 @@ inline void RunCluster(std::vector<Warp>& warps, std::vector<SharedMemory>& bloc
       return (rank >= 0 && warp.rank != rank) || warp.state == state;
     });
   };
-  for (size_t turn = 0; !all(-1, State::kDone); ++turn) {
+  for (size_t turn = reversed; !all(-1, State::kDone); ++turn) {
     for (size_t i = 0; i < warps.size(); ++i) warps[turn % 2 ? i : warps.size() - 1 - i].Run();
     bool whole_cluster = all(-1, State::kAtClusterBarrier), moved = all(-1, State::kDone);
     for (int rank = 0; rank < int(blocks.size()); ++rank) {
@@ -33,6 +33,7 @@ inline void RunGrid(const Code& code, const jax_topk::LaunchConfig& config, int 
   std::fenv_t callers;
   std::fegetenv(&callers);
   std::fesetenv(FE_DFL_ENV);  // XLA's threads flush denormals, which a GPU keeps.
+  result_uses.clear();
   size_t block_warps = code.threads / kLanes, slots = code.slots.size();
   Register garbage;
   garbage.fill(0xBAD0BAD);

@@ -22,6 +22,7 @@ static ffi::Error Execute(ffi::RemainingArgs operands, ffi::RemainingRets result
   ffi::Error error = jax_topk::Guarded([&] {
     const jax_topk::Program& program = jax_topk::ProgramOf(kFormat, attributes);
     emulator::global_spans = jax_topk::CheckedBuffers(program, operands, results).spans;
+    emulator::first_result = operands.size();
     for (size_t i = operands.size(); i < emulator::global_spans.size(); ++i) {
       std::memset(emulator::global_spans[i].start, 0xA5, emulator::global_spans[i].bytes);
     }

@@ -14,7 +14,10 @@ namespace emulator {
 
 using jax_topk::Fail;
 using Word = uint64_t;  // A register in one thread, extended with zeros.
-using Formula = std::function<Word(Word, Word, Word, Word)>;
+constexpr int kLanes = 32;
+using Register = std::array<Word, kLanes>;
+using Formula =
+    std::function<Register(const Register&, const Register&, const Register&, const Register&)>;
 
 struct Operand {
   int slot;
@@ -29,6 +32,7 @@ struct Instruction {
   Operand guard{-1, 0, false};
   bool unpacks = false;  // The results are a vector.
   Formula formula;       // If it only computes.
+  bool is_global = false, is_read_only = false;
 
   bool Has(const char* part) const { return std::count(parts.begin(), parts.end(), part); }
 };
@@ -83,6 +87,7 @@ struct Code {
         it.operands.push_back(ReadOperand(token));
       }
     }
+    it.is_global = it.Has("global"), it.is_read_only = it.Has("nc");
     if (!it.parts.empty()) instructions.push_back(it);
   }
 

@@ -6,9 +6,11 @@
 
 namespace emulator {
 
-constexpr int kLanes = 32, kExited = INT32_MAX;
-using Register = std::array<Word, kLanes>;
+constexpr int kExited = INT32_MAX;
 enum class State { kRunning, kAtBlockBarrier, kAtClusterBarrier, kDone };
+
+// Turns round the order in which lanes and warps arrive, which must not matter.
+inline thread_local bool reversed;
 
 #define FOR_LANES(mask)                     \
   for (int lane = 0; lane < kLanes; ++lane) \
@@ -34,11 +36,16 @@ struct Warp {
         state = State::kDone;
         return;
       }
-      const Instruction& it = code.instructions[at];
+      int stop = kExited;  // Where other lanes wait.
+      for (int place : places) stop = place > at ? std::min(stop, place) : stop;
       try {
-        after = Step(it, active) ? -1 : at;
+        int first = at;
+        for (; at < stop && code.instructions[at].formula; ++at)
+          Compute(code.instructions[at], active);
+        FOR_LANES (active) places[lane] = at;
+        after = at > first || Step(code.instructions[at], active) ? -1 : at;
       } catch (const std::runtime_error& error) {
-        Fail(error.what(), " in warp ", index, ":", it.text);
+        Fail(error.what(), " in warp ", index, ":", code.instructions[at].text);
       }
     }
   }
@@ -48,21 +55,30 @@ struct Warp {
     return (registers[operand.slot][lane] ^ operand.negated) + operand.offset;
   }
 
+  uint32_t Guarded(const Instruction& it, uint32_t mask) const {
+    if (it.guard.slot >= 0)
+      FOR_LANES (mask) mask ^= uint32_t(!Read(it.guard, lane)) << lane;
+    return mask;
+  }
+
+  void Compute(const Instruction& it, uint32_t active) {
+    auto at = [&](size_t i) -> Register& {
+      return registers[it.operands[i < it.operands.size() ? i : 0].slot];
+    };
+    Register result = it.formula(at(1), at(2), at(3), at(4)), &out = at(0);
+    if (uint32_t mask = Guarded(it, active); ~mask) {
+      FOR_LANES (mask) out[lane] = result[lane];
+    } else {
+      out = result;
+    }
+  }
+
   // False if the instruction must wait for more lanes.
   bool Step(const Instruction& it, uint32_t active) {
     const std::vector<Operand>& operands = it.operands;
-    uint32_t mask = active;
-    if (it.guard.slot >= 0)
-      FOR_LANES (active) mask ^= uint32_t(!Read(it.guard, lane)) << lane;
-    const std::string& name = it.parts[0];
-    if (it.formula) {
-      auto in = [&](size_t i) {
-        return registers[operands[i < operands.size() ? i : 0].slot].data();
-      };
-      Word *out = in(0), *a = in(1), *b = in(2), *c = in(3), *d = in(4);
-      FOR_LANES (mask)
-        out[lane] = it.formula(a[lane], b[lane], c[lane] ^ operands.back().negated, d[lane]);
-    } else if (name == "bra" || name == "ret") {
+    uint32_t mask = Guarded(it, active);
+    std::string_view name = it.parts[0];
+    if (name == "bra" || name == "ret") {
       FOR_LANES (mask) places[lane] = name == "ret" ? kExited : Read(operands[0], lane);
       active &= ~mask;
     } else if (name == "shfl" || name == "vote" || name == "redux" || name.rfind("bar", 0) == 0) {
@@ -121,42 +137,43 @@ struct Warp {
     return type.Cut(how == "add" ? a + b : a | b);
   }
 
-  char* At(bool global, Word address, size_t size, Access access) {
-    if (global) return GlobalAt(address, size);
+  char* At(const Instruction& it, Word address, size_t size, Access access) {
+    GlobalUse use = access != kRead ? kWritten : it.is_read_only ? kReadOnly : kCoherent;
+    if (it.is_global && it.parts[0] != "cp") return GlobalAt(address, size, use);
     size_t owner = uint32_t(address) >> 24;
     if (owner >= blocks.size()) Fail("shared access out of bounds");
     return blocks[owner].At(address, size, access, int(owner) == rank ? index : -1);
   }
 
   void Memory(const Instruction& it, uint32_t mask) {
-    const std::string& name = it.parts[0];
+    std::string_view name = it.parts[0];
     const std::vector<Operand>& operands = it.operands;
-    bool global = it.Has("global"), is_atom = name == "atom", is_load = name == "ld",
-         is_store = name == "st";
+    bool is_atom = name == "atom", is_load = name == "ld", is_store = name == "st";
     size_t count = operands.size() - 1,
            size = name == "cp" || name == "prefetch" ? 1 : Type(it.parts.back()).bits / 8;
-    for (int lane = kLanes - 1; lane >= 0; --lane) {  // The order of arrival must not matter.
+    for (int turn = 0; turn < kLanes; ++turn) {
+      int lane = reversed ? turn : kLanes - 1 - turn;
       auto in = [&](size_t i) { return Read(operands[i], lane); };
       if (!(mask >> lane & 1)) continue;
       if (is_load) {
-        char* place = At(global, in(count), size * count, kRead);
+        char* place = At(it, in(count), size * count, kRead);
         for (size_t i = 0; i < count; ++i) {
           std::memcpy(&(registers[operands[i].slot][lane] = 0), place + i * size, size);
         }
       } else if (is_store) {
-        char* place = At(global, in(0), size * count, kWrite);
+        char* place = At(it, in(0), size * count, kWrite);
         for (size_t i = 0; i < count; ++i) {
           std::memcpy(place + i * size, &registers[operands[i + 1].slot][lane], size);
         }
       } else if (name == "red" || is_atom) {
-        char* place = At(global, in(is_atom), size, kAtomic);
+        char* place = At(it, in(is_atom), size, kAtomic);
         Word old = 0;
         std::memcpy(&old, place, size);
         Word updated = Combine(it, it.parts.end()[-2], old, in(count));
         std::memcpy(place, &updated, size);
         if (is_atom) registers[operands[0].slot][lane] = old;
       } else if (name == "cp") {
-        std::memcpy(At(false, in(0), in(2), kWrite), GlobalAt(in(1), in(2)), in(2));
+        std::memcpy(At(it, in(0), in(2), kWrite), GlobalAt(in(1), in(2)), in(2));
       } else if (name == "prefetch") {
         GlobalAt(in(0), 1);
       } else {

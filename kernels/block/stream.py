@@ -10,25 +10,25 @@ A running sum of the hits, over the lanes and then over the warps, gives each it
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cutlass import Int32, Int64, Uint32, cute
+from cutlass import Boolean, Int32, Int64, Uint32, cute
 
-from kernels.cut.team import Team
+from kernels.block.ends import Ends
+from kernels.block.meeting import Meeting
+from kernels.block.team import Team
 from kernels.device import ptx
 from kernels.device.collective import (
     WARP,
+    any_lane,
     lane_index,
-    reduce_warp,
-    running_sum,
-    sync_block,
     sync_warp,
     warp_index,
 )
-from kernels.device.flow import Var, Vars, choose, repeat, when
-from kernels.device.keys import reaches
+from kernels.device.flow import Var, Vars, choose, loop, repeat, when
+from kernels.device.keys import group_key, reaches
 from kernels.device.scalar import below, maximum, shift_right, unsigned_minimum
 from kernels.device.swizzle import Swizzled
 from kernels.device.views import CHUNK, WORD, View, raw
-from kernels.encoding import Format
+from kernels.encoding import INT_MAX, Format
 
 _SEGMENT = 32  # Elements per lane, so that its hits fill a word.
 TILE = WARP * _SEGMENT
@@ -66,7 +66,7 @@ class Stream:
     threads: int
     part: Part
     tiles: View
-    tallies: View  # Two words per warp, used in turn so that a step needs one barrier.
+    tallies: Meeting  # Its records' two words take turns, so that a step needs one barrier.
 
     def start(self) -> None:
         """Starts the first loads, which then run behind the search for a bound."""
@@ -91,24 +91,51 @@ class Stream:
                 hits.value = choose(before < ties_left.value, hits.value, above)
                 ties_left.value = ties_left.value - ties
                 least.value = bound + Int32(ties_left.value <= 0)
-            before, count = self._tally(hits.value, turn)
-            slot, total.value = total.value + before, total.value + count
-            self._append(choose(total.value <= output.capacity, hits.value, 0), tile, slot, output)
+            self._list(hits.value, tile, total, turn, output)
             first_tile.value = first_tile.value + warps
-            sync_warp()
-            self._load(tile + warps)
         ptx.wait_for_copies()
         return total.value
 
+    def collect_between(
+        self, low: Int32, high: Int32, ceiling: Int32, has_crowd: Boolean, flip: Int32, output: List
+    ) -> tuple[Int32, Int32, Int32]:
+        """Lists and counts the keys from `low` to `high`. It also counts this thread's above them,
+        and with `has_crowd` its ties of the key just under `low`.
+
+        Keys over `ceiling` count as none of these. Such a ceiling needs a `flip` of 0.
+        """
+        warps, highest = self.threads // WARP, INT_MAX >> self.fmt.low_bits
+        total, above, crowd, turn = (Var(Int32(0)) for _ in range(4))
+        for first_tile in loop(0, self._tile_count, warps):
+            tile = first_tile + warp_index()
+            hits, higher = Var(self._hits(tile, low, flip)), Var(Int32(0))
+            with when(has_crowd):
+                crowd.value += Int32(cute.arch.popc(self._hits(tile, low - 1, flip) ^ hits.value))
+            with when(high != highest):
+                higher.value = self._hits(tile, high + 1, flip)
+                hits.value = hits.value ^ higher.value
+            with when((ceiling != highest) & (tile < self._tile_count)):
+                peak = group_key(self._segment(), self.fmt) >> self.fmt.low_bits
+                with when(any_lane(peak > ceiling)):
+                    higher.value = higher.value ^ self._hits(tile, ceiling + 1, flip)
+            above.value += Int32(cute.arch.popc(higher.value))
+            self._list(hits.value, tile, total, turn, output)
+        return total.value, above.value, crowd.value
+
+    def _list(self, hits: Int32, tile: Int32, total: Var, turn: Var, output: List) -> None:
+        """Ends a step: appends the block's hits if they fit, and starts to load the next tiles."""
+        before, count = self._tally(hits, turn)
+        slot, total.value = total.value + before, total.value + count
+        self._append(choose(below(total.value, output.capacity + 1), hits, 0), tile, slot, output)
+        sync_warp()
+        self._load(tile + self.threads // WARP)
+
     def _tally(self, hits: Int32, turn: Var) -> tuple[Int32, Int32]:
         """The hits of the threads before this one, and those of the whole block."""
-        warp, lane, mine = warp_index(), lane_index(), Int32(cute.arch.popc(hits))
-        upto, tallies = running_sum(mine), self.tallies.of(WORD).at(turn.value)
-        tallies.set(warp, upto, lane == WARP - 1)
-        sync_block()
-        tally, turn.value = tallies.get(lane, lane < self.threads // WARP, 0), turn.value ^ WARP
-        earlier = reduce_warp(choose(lane < warp, tally, 0), "add")
-        return earlier + upto - mine, reduce_warp(tally, "add")
+        meeting = self.tallies.at_word(turn.value)
+        turn.value = turn.value ^ 1
+        (scan,) = meeting.scan(Int32(cute.arch.popc(hits)))
+        return scan.before(), scan.total()
 
     @property
     def _skew(self) -> Int32:
@@ -139,13 +166,14 @@ class Stream:
                 for first, place in staged.across_lanes(TILE // per_chunk):
                     at = (first + lane) * per_chunk
                     place.start_copy(mine.at(first), (at >= start) & (at + per_chunk <= stop))
-                # The chunks at the two ends are partly outside, so lanes take their elements.
-                head = lane < per_chunk
-                end, item = choose(head, start, stop), raw(self.fmt.size)
-                at = (end & -per_chunk) + (lane & (per_chunk - 1))
-                partial = (lane < 2 * per_chunk) & ((end & (per_chunk - 1)) != 0)
-                with when(partial & (at >= start) & (at < stop)):
-                    staged.at(at, item)[0] = source.of(item)[at]
+                place, exists = Ends.of(start, stop - start, per_chunk).taken_by(lane)
+                with when(exists):
+                    item = raw(self.fmt.size)
+                    staged.at(start + place, item)[0] = source.of(item)[start + place]
+
+    def _segment(self) -> list[Int32]:
+        places = self._staged.run(lane_index() * _SEGMENT, raw(self.fmt.size), _SEGMENT)
+        return [word for place in places for word in place.of(CHUNK).get()]
 
     def _hits(self, tile: Int32, bound: Int32, flip: Int32) -> Int32:
         """A bit for each of this lane's elements that reaches the bound, the first one highest."""
@@ -153,8 +181,7 @@ class Stream:
         with when(tile < self._tile_count):
             ptx.wait_for_copies()
             sync_warp()
-            places = self._staged.run(mine, raw(self.fmt.size), _SEGMENT)
-            elements = [word for place in places for word in place.of(CHUNK).get()]
+            elements = self._segment()
             if self.fmt.size == 2:
                 elements = [half for word in elements for half in (word << 16, word)]
             found, passes = Int32(0), reaches(bound << self.fmt.low_bits, flip)

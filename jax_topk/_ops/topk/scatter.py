@@ -1,30 +1,23 @@
-"""The three operations behind top-k, and their derivatives.
+"""`scatter`, which spreads a cotangent into a dense gradient, and its transpose, `pick`.
 
-`select` gives values and indices. Its derivative, `pick`, takes a dense array's entries at those
-indices. The transpose of that, `scatter`, spreads a cotangent into a dense gradient. If there was
-a softmax, `pick` and `scatter` take its `weights` and apply its Jacobian too.
+If there was a softmax, they take its `weights` and apply its Jacobian too.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import ad
 
 from jax_topk import _plans
-from jax_topk._ops import forward
 from jax_topk._ops.fallback import Dispatch
-from jax_topk._ops.forward import Selection
-from jax_topk._ops.operation import Arrays, Launch, Operation, zero_tangent
+from jax_topk._ops.operation import Arrays, Launch, Operation
 from jax_topk._plans import Problem
 from jax_topk._reference import plain
 from jax_topk._runtime.custom_call import Column
-
-CHECKPOINT_NAME = "jax_topk"
 
 
 class Dense(NamedTuple):
@@ -87,28 +80,8 @@ def _scatter_on_kernels(
     return [gradient.astype(dtype)]
 
 
-select = Operation("jax_topk", forward.results, forward.plainly, forward.on_kernels)
 pick = Operation("jax_topk_pick", _picked, _pick)
 scatter = Operation("jax_topk_scatter", _gradient, _scatter_plainly, _scatter_on_kernels)
-
-
-def named_select(options: Selection, **operands: Array | None) -> tuple[Array, Array]:
-    """`select`, with results that a `jax.checkpoint` policy can save by name."""
-    values, indices = select(options, **operands)
-    return checkpoint_name(values, CHECKPOINT_NAME), checkpoint_name(indices, CHECKPOINT_NAME)
-
-
-def _select_jvp(
-    options: Selection, primals: Mapping[str, Array], tangents: Mapping[str, Any]
-) -> Any:
-    values, indices = named_select(options._replace(wants_values=True), **primals)
-    tangent: Any = zero_tangent(values)
-    if not isinstance(tangents["x"], ad.Zero):
-        gaps = "starts" in primals or "lengths" in primals
-        dense = Dense(primals["x"].shape[-1], options.dispatch.quiet(), gaps)
-        weights = values if options.softmax else None
-        (tangent,) = pick(dense, dense=tangents["x"], indices=indices, weights=weights)
-    return [values, indices], [tangent, zero_tangent(indices)]
 
 
 def _linear_jvp(
@@ -142,12 +115,6 @@ def _scatter_transpose(options: Dense, dense: Array, /, cotangent: Any, **fixed:
     return pick(options, dense=dense, **fixed)[0]
 
 
-def _skip_unused_values(options: Selection, used: Sequence[bool]) -> Selection:
-    return options._replace(wants_values=options.wants_values and used[0])
-
-
-select.define_pruning(_skip_unused_values)
-select.define_jvp(_select_jvp)
 pick.define_jvp(partial(_linear_jvp, pick, "dense"))
 scatter.define_jvp(partial(_linear_jvp, scatter, "cotangent"))
 pick.define_transpose(_pick_transpose)

@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import ad
 
-from jax_topk._ops import forward as selection
 from jax_topk._ops import sharding
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._ops.operation import Arrays, Launch, Operation, zero_tangent
-from jax_topk._ops.primitives import CHECKPOINT_NAME, Dense, pick, scatter
-from jax_topk._ops.selection import varying_together
+from jax_topk._ops.saving import Operands, SavedOperation
+from jax_topk._ops.topk import select
+from jax_topk._ops.topk.scatter import Dense, pick, scatter
 from jax_topk._plans import check_fixed
 from jax_topk._plans import route as plans
 from jax_topk._reference import plain, router
@@ -67,8 +66,8 @@ def _route_on_kernels(
     options: Routing, launch: Launch, logits: Array, bias: Array | None = None
 ) -> Arrays:
     def best(x: Array, k: int) -> Array:
-        largest = selection.Selection(k, False, False, True, options.dispatch)
-        return selection.on_kernels(largest, launch, x)[1]
+        largest = select.Selection(k, False, False, True, options.dispatch)
+        return select.on_kernels(largest, launch, x)[1]
 
     check_fixed(logits.shape[-1], options.router.k)
     problem = plans.Problem(
@@ -111,26 +110,25 @@ def _gradient_plainly(options: Gradient, _: str | None, **operands: Array) -> Ar
 
 def _gradient_on_kernels(options: Gradient, launch: Launch, **operands: Array) -> Arrays:
     check_fixed(options.n, options.router.k)
-    problem = plans.Problem(options.router, options.dtype, options.n)
+    ungrouped = options.router._replace(groups=1, kept_groups=1, group_top=1)
+    problem = plans.Problem(ungrouped, options.dtype, options.n)
     if not problem.is_fused:
         return [_pull_back(options, **operands)]
     return launch(partial(plans.gradient, problem), _dense_column(options), **operands)
 
 
-forward = Operation("jax_topk_route", _routed, _route_plainly, _route_on_kernels, shared=["bias"])
+forward = SavedOperation(
+    "jax_topk_route", _routed, _route_plainly, _route_on_kernels, shared=["bias"]
+)
 gradient = Operation(
     "jax_topk_route_gradient", _dense_column, _gradient_plainly, _gradient_on_kernels
 )
 
 
-def _named_forward(options: Routing, **operands: Array | None) -> list[Array]:
-    return [checkpoint_name(result, CHECKPOINT_NAME) for result in forward(options, **operands)]
-
-
 def _forward_jvp(
     options: Routing, primals: Mapping[str, Array], tangents: Mapping[str, Any]
 ) -> Any:
-    results = _named_forward(options._replace(wants_chosen=True), **primals)
+    results = forward.named(options._replace(wants_chosen=True), **primals)
     logits = primals["logits"]
     _, experts, chosen = results
     if isinstance(tangents["logits"], ad.Zero):
@@ -170,14 +168,14 @@ gradient.define_transpose(_gradient_transpose)
 
 
 def _weights_and_experts(
-    options: Routing, _: Gradient, logits: Array, bias: Array | None
+    options: Routing, _: Gradient, logits: Array, rest: Operands
 ) -> tuple[Array, Array]:
-    weights, experts = _named_forward(options, logits=logits, bias=bias)[:2]
+    weights, experts = forward.named(options, logits=logits, **rest)[:2]
     return weights, experts
 
 
-def _saving(options: Routing, _: Gradient, logits: Array, bias: Array | None) -> Any:
-    weights, experts, chosen = _named_forward(options, logits=logits, bias=bias)
+def _saving(options: Routing, _: Gradient, logits: Array, rest: Operands) -> Any:
+    weights, experts, chosen = forward.named(options, logits=logits, **rest)
     saved = {"logits": logits} if options.router.is_dense else {"chosen": chosen}
     return (weights, experts), {"indices": experts, **saved}
 
@@ -194,8 +192,9 @@ def route(
     options: Routing, forward_mode: bool, logits: Array, bias: Array | None
 ) -> tuple[Array, Array]:
     logits, bias = jax.tree.map(sharding.with_whole_rows, (logits, lax.stop_gradient(bias)))
-    logits, bias = varying_together(logits, bias)
+    logits, bias = sharding.varying_together(logits, bias)
     backward = Gradient(
         options.router, logits.shape[-1], logits.dtype.name, options.dispatch.quiet()
     )
-    return (_weights_and_experts if forward_mode else _with_vjp)(options, backward, logits, bias)
+    rest = forward.ahead(options, logits=logits, bias=bias)
+    return (_weights_and_experts if forward_mode else _with_vjp)(options, backward, logits, rest)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Int32, Int64
 
+from kernels.block.ends import Ends
 from kernels.device.collective import WARP, lane_index, warp_index
 from kernels.device.flow import Vars, choose, loop, when
 from kernels.device.keys import element_keys, group_key
@@ -18,6 +19,7 @@ Visitor = Callable[[Int32], None]
 Source = Callable[[Visitor], None]  # Shows each key once, with 16-bit ones shifted down.
 
 _BURST_SHIFT = 2  # The sample takes 2**2 chunks at a time: fewer waste memory's 64-byte bursts.
+BURST_CHUNKS = 1 << _BURST_SHIFT
 _SAMPLE_LOADS = 2  # Chunks that a thread has in flight: more cost registers and code.
 _GOLDEN = -0x61C88647  # 2**32 over the golden ratio. Its multiples fall evenly, with no period.
 
@@ -143,10 +145,11 @@ class Run:
 
     def _scan(self, on_quad: Callable[[list[Int32]], None], on_element: Visitor) -> None:
         """Aligned quads first, and then the few elements before and after them."""
-        lane, loads, head = lane_index(), self.loads if self._is_global else 1, Int32(0)
-        if self._is_global:
-            head = unsigned_minimum(-self.elements.misalignment() & (QUAD - 1), self.length)
-        quads, count = self.elements.at(head).of(words(self.fmt.size)), (self.length - head) >> 2
+        lane, loads = lane_index(), self.loads if self._is_global else 1
+        ends = Ends.of(
+            self.elements.misalignment() if self._is_global else Int32(0), self.length, QUAD
+        )
+        quads, count = self.elements.at(ends.head).of(words(self.fmt.size)), ends.whole >> 2
         for first in loop(lane, count, WARP * loads):
             mine, real = quads.at(first), [first + WARP * i < count for i in range(1, loads)]
             loaded = [mine.get(), *(mine.get(WARP * i, ok) for i, ok in enumerate(real, 1))]
@@ -154,8 +157,8 @@ class Run:
             for ok, quad in zip(real, loaded[1:], strict=True):
                 with when(ok):
                     on_quad(quad)
-        place = choose(lane < head, lane, lane + count * QUAD)
-        with when(place < self.length):
+        place, exists = ends.taken_by(lane)
+        with when(exists):
             on_element(self.elements[place])
 
     def in_order(self) -> Iterator[list[Entry]]:

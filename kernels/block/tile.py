@@ -8,8 +8,8 @@ from cutlass import Boolean, Int32
 
 from kernels.device.collective import WARP, lane_index, sync_warp
 from kernels.device.flow import Var, choose, loop, when
-from kernels.device.ptx import wait_for_copies
-from kernels.device.scalar import below, divide, minimum, permute
+from kernels.device.ptx import ones_after, wait_for_copies
+from kernels.device.scalar import below, divide, maximum, minimum, permute
 from kernels.device.swizzle import Swizzled
 from kernels.device.views import CHUNK, WORD, View, raw, words
 from kernels.encoding import LOWEST_BITS, Format
@@ -19,9 +19,16 @@ Skew: TypeAlias = Int32 | int  # Slots before a row's start. A plain 0 if there 
 _LOADS_IN_FLIGHT = 16  # For rows that load by element: more hide latency and cost registers.
 
 
-def batch_size(total: int, most: int) -> int:
+def _batch_size(total: int, most: int) -> int:
     """The most items per lane that divide a warp's `total` evenly."""
     return max(size for size in range(1, most + 1) if total % (WARP * size) == 0)
+
+
+def _chunk_from(pair: list[Int32], byte: Int32) -> list[Int32]:
+    """The words of a chunk that starts at an even byte of the first of two."""
+    for step, count in ((2, 6), (1, 5)):
+        pair = [choose(byte & (4 * step) != 0, pair[i + step], pair[i]) for i in range(count)]
+    return [permute(a, b, 0x3210 + 0x1111 * (byte & 2)) for a, b in itertools.pairwise(pair)]
 
 
 @dataclass(frozen=True)
@@ -73,11 +80,37 @@ class Tile:
         skew = Var(Int32(0))
         with when(~whole):
             skew.value = self._fill_padded(source, rows, n, flip ^ LOWEST_BITS, is_last)
-        self.finish(flip)
+        self._flip(flip)
         return skew.value if self.skews else 0
 
-    def finish(self, flip: Int32) -> None:
-        """Call once every slot is written."""
+    def move_to_front(self, row: Int32, start: Int32, length: Int32) -> None:
+        """Moves a range of this lane's row to the row's first slots."""
+        per_chunk, row_chunks = self.fmt.per_chunk, self.capacity // self.fmt.per_chunk
+        passed, skew = divide(start, per_chunk)
+        for step in loop(0, row_chunks, self._lanes):
+            column = step + (lane_index() & (self._lanes - 1))
+            chunk, left = row * row_chunks + column, minimum(length - column * per_chunk, per_chunk)
+            found = self.layout.at(chunk + passed, CHUNK).get(0, left > 0)
+            found += self.layout.at(chunk + passed + 1, CHUNK).get(0, left + skew > per_chunk)
+            sync_warp()
+            self.layout.at(chunk, CHUNK)[0] = _chunk_from(found, skew * self.fmt.size)
+        sync_warp()
+
+    def pad_from(self, row: Int32, slot: Int32) -> None:
+        """Pads this lane's row from that slot to its end."""
+        per_chunk, row_chunks = self.fmt.per_chunk, self.capacity // self.fmt.per_chunk
+        (column, kept), lane = divide(slot, per_chunk), lane_index() & (self._lanes - 1)
+        with when((lane == 0) & (column < row_chunks)):
+            last = self.layout.at(row * row_chunks + column, CHUNK)
+            last[0] = [
+                word | ~ones_after(maximum(32 * (i + 1) - kept * self.fmt.bits, 0))
+                for i, word in enumerate(last[0])
+            ]
+        for later in loop(column + 1 + lane, row_chunks, self._lanes):
+            self.layout.at(row * row_chunks + later, CHUNK)[0] = [Int32(LOWEST_BITS)] * 4
+        sync_warp()
+
+    def _flip(self, flip: Int32) -> None:
         sync_warp()
         with when(flip != 0):
             mine = self.layout.memory.of(CHUNK).at(lane_index())
@@ -169,7 +202,7 @@ class Tile:
     def _fill_by_element(self, source: View, rows: Int32, n: Int32, padding: Int32) -> None:
         """For the batch's last tile, and for rows that leave no room for a skew."""
         per_word, total = WORD.size // self.fmt.size, 4 * self._chunks
-        batch = batch_size(total, _LOADS_IN_FLIGHT // per_word)
+        batch = _batch_size(total, _LOADS_IN_FLIGHT // per_word)
         for first in loop(0, total, WARP * batch):
             mine, loaded = [first + i * WARP + lane_index() for i in range(batch)], []
             for row, column in (divide(word * per_word, self.capacity) for word in mine):

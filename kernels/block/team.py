@@ -7,7 +7,9 @@ from cutlass import Boolean, Int32, cute
 from kernels.device import ptx
 from kernels.device.collective import sync_block
 from kernels.device.flow import Vars, choose, when
+from kernels.device.scalar import block_index
 from kernels.device.views import View
+from kernels.encoding import CHUNK_BYTES
 
 _MOST_SHIFT = 4  # A cluster has at most 16 blocks.
 
@@ -16,6 +18,12 @@ class Team(NamedTuple):
     rank: Int32
     shift: Int32  # The team has 2**shift blocks.
     can_be_several: bool  # False on an architecture with no clusters.
+
+    @classmethod
+    def of_block(cls, shift: Int32, can_be_several: bool) -> tuple[Int32, "Team"]:
+        """This block's row, and its team."""
+        row = block_index() >> shift
+        return row, cls(block_index() - (row << shift), shift, can_be_several)
 
     @property
     def size(self) -> Int32:
@@ -32,7 +40,9 @@ class Team(NamedTuple):
         """A shared item of any block of the team, or 0."""
         if not self.can_be_several:
             return view.get(0, where, 0)
-        return view.item.from_words(ptx.load_from_block(view.address, view.item.size, rank, where))
+        size = min(view.item.size, CHUNK_BYTES)
+        chunks = [ptx.load_from_block(address, size, rank, where) for address in view.chunks()]
+        return view.item.from_words([word for chunk in chunks for word in chunk])
 
     def add_up(self, integer: View) -> tuple[Any, Any]:
         """The sum of this shared integer over the team, and over the blocks before this one."""

@@ -1,0 +1,45 @@
+"""A step of the training layer in docs/recipes.md, beside its experts' work alone."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from benchmarks import timing, workloads
+from benchmarks.grid import DTYPES
+from benchmarks.pages import recipes
+
+TOKENS, WIDTH, EXPERTS, K = 2048, 1024, 64, 8
+EVEN_LOAD = TOKENS * K // EXPERTS
+
+
+def _layer_loss(x: Array, router: Array, matrices: Array) -> Array:
+    layer = recipes()["expert_layer"]
+    mixed, balance, _ = layer(x, router, matrices, jnp.zeros(EXPERTS), K, EVEN_LOAD * 5 // 4)
+    return jnp.square(mixed).sum(dtype=jnp.float32) + balance
+
+
+def _product_loss(inputs: Array, matrices: Array) -> Array:
+    return jnp.square(jax.nn.gelu(inputs @ matrices)).sum(dtype=jnp.float32)
+
+
+def _step(loss: Callable[..., Array], *arrays: Array) -> float:
+    step = jax.jit(jax.value_and_grad(loss, range(len(arrays))))
+    return timing.measure(partial(step, *arrays)).summed
+
+
+def measure() -> Iterator[dict[str, Any]]:
+    for dtype in DTYPES:
+        x, router = workloads.normal(TOKENS, WIDTH, dtype), workloads.normal(WIDTH, EXPERTS, dtype)
+        matrices = workloads.normal(EXPERTS * WIDTH, WIDTH, dtype).reshape(EXPERTS, WIDTH, WIDTH)
+        inputs = workloads.normal(TOKENS * K, WIDTH, dtype).reshape(EXPERTS, EVEN_LOAD, WIDTH)
+        router, matrices = router / WIDTH**0.5, matrices / WIDTH**0.5
+        times = {
+            "A bare batched product": _step(_product_loss, inputs, matrices),
+            "The layer": _step(_layer_loss, x, router, matrices),
+        }
+        case = f"{TOKENS} tokens of width {WIDTH}, {EXPERTS} experts, k = {K}"
+        yield {"case": case, "dtype": dtype, "times": times}

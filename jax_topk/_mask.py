@@ -1,0 +1,65 @@
+"""`jax_topk.topk_mask`."""
+
+from functools import partial
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_topk import _checks, _ranges
+from jax_topk._ops import mask
+from jax_topk._ops.fallback import Dispatch
+
+
+def topk_mask(
+    x: ArrayLike,
+    k: ArrayLike,
+    *,
+    axis: int = -1,
+    mode: Literal["largest", "smallest"] = "largest",
+    lengths: ArrayLike | None = None,
+    starts: ArrayLike | None = None,
+    implementation: Literal["cuda", "xla"] | None = None,
+) -> Array:
+    """A bool array of the shape of `x` that is true exactly at the winners of `topk`.
+
+    So each row has exactly k, with ties to the lowest index, or all that is in range if that is
+    fewer. XLA fuses the mask into whatever uses it.
+
+    Args:
+      x: An array of any real dtype, with at least one axis.
+      k: An integer, or an integer array that broadcasts to the shape of `x` without `axis`. It may
+        be traced, and have any value: 0 or less keeps nothing.
+      axis, mode, lengths, starts, implementation: As for `topk`.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_topk
+      >>> jax_topk.topk_mask(jnp.array([0.0, 0.0, 0.0, 1.0]), 2).tolist()
+      [True, False, False, True]
+    """
+    x = _checks.real_array("x", x)
+    axis = _checks.axis_of(x, axis)
+    n, rows = _checks.length("x", x.shape[axis]), x.shape[:axis] + x.shape[axis + 1 :]
+    ranges = _ranges.checked(starts, lengths, rows, n)
+    k = jnp.asarray(k) if jax.export.is_symbolic_dim(k) else k  # type: ignore[arg-type]
+    ks = _checks.for_each_row("k", k, rows, integers=True)
+    _checks.one_of("mode", mode, ("largest", "smallest"))
+    _checks.one_of("implementation", implementation, (None, "cuda", "xla"))
+    options = mask.Masking(None, mode == "smallest", Dispatch.here(implementation, x))
+    if isinstance(ks, np.ndarray) and ks.ndim == 0 and not jax.export.is_symbolic_dim(n):
+        options, ks = options._replace(k=min(max(int(ks), 0), n)), None  # The plan can suit it.
+    elif isinstance(ks, np.ndarray):
+        ks = _ranges.clipped(ks, 2**31)
+    return _along_axis(options, axis, x, ks, ranges)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _along_axis(
+    options: mask.Masking, axis: int, x: Array, ks: Array | None, ranges: _ranges.Ranges
+) -> Array:
+    ks = None if ks is None else _ranges.clipped(ks, x.shape[axis])
+    result = mask.run(options, jnp.moveaxis(x, axis, -1), ks=ks, **ranges._asdict())
+    return jnp.moveaxis(result, -1, axis)

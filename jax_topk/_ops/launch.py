@@ -1,0 +1,51 @@
+"""Plans an operation for every GPU and row count that it may meet, while it is being lowered."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.interpreters import mlir
+
+from jax_topk._plans.target import Target, by_row_count
+from jax_topk._runtime import custom_call, gpus, manifest
+from jax_topk._runtime.custom_call import Column
+from jax_topk._runtime.program import Plan, Plans
+
+_MOST_ROWS = 2**32  # No plan changes beyond it.
+
+
+def launch(
+    ctx: mlir.LoweringRuleContext,
+    shared: Sequence[str],
+    planner: Callable[[Target, int], Plan],
+    results: Sequence[Column],
+    **operands: Array | None,
+) -> Sequence[Array]:
+    """Runs `planner(target, rows)` on the operands, or raises `NoKernel`."""
+    arrays = {name: array for name, array in operands.items() if array is not None}
+    first = jax.typeof(next(iter(arrays.values())))
+    return custom_call.emit(_variants(ctx, planner, first), arrays, shared, results)
+
+
+def _variants(ctx: Any, planner: Callable[[Target, int], Plan], first: Any) -> dict[str, Plans]:
+    """An export may be loaded on any GPU, and its rows may be sharded later."""
+    built, context = manifest.installed(), ctx.module_context
+    if context.lowering_parameters.for_export:
+        archs, devices = list(built.architectures), _MOST_ROWS
+    else:
+        archs = gpus.architectures(built, gpus.candidates(first.sharding.mesh))
+        devices = _partitioned_over(context.axis_context)
+    rows = math.prod(first.shape[:-1])
+    most = _MOST_ROWS if jax.export.is_symbolic_dim(rows) else rows
+    least = max(most // devices, 1)
+    return {arch: by_row_count(planner, Target(built, arch), least, most) for arch in archs}
+
+
+def _partitioned_over(context: Any) -> int:
+    """How many devices XLA may yet spread the rows over."""
+    if isinstance(context, mlir.SPMDAxisContext):
+        sizes = context.mesh.shape.items()
+        return math.prod(size for name, size in sizes if name not in context.manual_axes)
+    return getattr(context, "num_devices", 1)

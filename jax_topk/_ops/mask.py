@@ -1,0 +1,69 @@
+"""The operation behind `topk_mask`.
+
+The kernels find each row's *edge*: a key, and the index up to which its ties win too. XLA makes the
+mask from that by comparisons, which it fuses into whatever uses them.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_topk import _bits, _plans
+from jax_topk._ops import sharding
+from jax_topk._ops.fallback import Dispatch
+from jax_topk._ops.operation import Arrays, Launch, Operation
+from jax_topk._plans import FLOATS, Problem
+from jax_topk._reference import masks
+from jax_topk._runtime.custom_call import Column
+
+_GUESSED_SHARE = 4  # Lists are planned for a k of up to N over this, if k is traced.
+
+
+class Masking(NamedTuple):
+    k: int | None  # From 0 to N, or None if the operand `ks` has each row's.
+    smallest: bool
+    dispatch: Dispatch
+
+
+def _result(_: Masking, x: Any, **__: Any) -> list[Column]:
+    return [Column("mask", x.shape[-1], jnp.bool)]
+
+
+def _plainly(
+    options: Masking, platform: str | None, x: Array, ks: Array | None = None, **given: Array
+) -> Arrays:
+    rows = masks.Rows.of(x, options.smallest, **given)
+    return [rows.best(options.k if ks is None else ks, platform)]
+
+
+def _on_kernels(
+    options: Masking, launch: Launch, x: Array, ks: Array | None = None, **given: Array
+) -> Arrays:
+    n = x.shape[-1]
+    _plans.check_fixed(n, 1)
+    if n <= masks.MOST_COMPARED or options.k in (0, n):
+        return _plainly(options, "cuda", x, ks, **given)
+    ranked = x if x.dtype.name in FLOATS else _bits.encode(x)
+    problem = Problem(
+        _plans.ranking_dtype(x.dtype.name, ranked.dtype.itemsize),
+        n,
+        options.k or n // _GUESSED_SHARE,
+        smallest=options.smallest,
+        sorted=False,
+        ranges=tuple(given),
+        edge=True,
+        has_ks=ks is not None,
+    )
+    planner, result = partial(_plans.edges, problem), Column("edges", 2, jnp.int32)
+    (edges,) = launch(planner, [result], x=ranked, ks=ks, **given)
+    return [masks.Rows.of(x, options.smallest, **given).up_to(edges[..., :1], edges[..., 1:])]
+
+
+operation = Operation("jax_topk_mask", _result, _plainly, _on_kernels)
+
+
+def run(options: Masking, x: Array, **for_each_row: Array | None) -> Array:
+    x, columns = sharding.rows_and_columns(lax.stop_gradient(x), for_each_row)
+    return operation(options, x=x, **columns)[0]
