@@ -3,7 +3,10 @@ name: CI
 on:
   push:
     branches: [main]
+    tags: ["*"]
   pull_request:
+  schedule:
+    - cron: "17 3 * * 1"
 
 permissions:
   contents: read
@@ -20,6 +23,11 @@ jobs:
         with:
           # The last becomes python3. It is the oldest that the project supports.
           python-version: |
-            3.12
+            3.13
             3.11
-      - run: .ci/run
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/jax_topk/ci
+          key: cubins-${{ github.run_id }}
+          restore-keys: cubins-
+      - run: .ci/run ${{ (github.event_name == 'schedule' || github.ref_type == 'tag') && '--release' || '' }}
