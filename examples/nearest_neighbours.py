@@ -1,4 +1,6 @@
-"""Exact nearest-neighbour search over a million vectors."""
+"""Exact nearest-neighbour search over a million vectors, without storing a billion distances."""
+
+import argparse
 
 import jax
 import jax.numpy as jnp
@@ -6,23 +8,31 @@ from jax import Array
 
 import jax_topk
 
+WIDTH, SHOWN = 128, 8
+
 
 @jax.jit
 def search(queries: Array, vectors: Array) -> tuple[Array, Array]:
     """The squared distances to each query's ten nearest vectors, and their ids."""
-    # Expanding the square into a matrix product is faster, but far from the origin its terms cancel
-    # and leave only rounding. XLA fuses this sum, so the differences are never stored.
-    distances = ((queries[:, None] - vectors[None]) ** 2).sum(axis=-1)
-    return jax_topk.topk(distances, 10, mode="smallest")
+    return jax_topk.nearest(queries, vectors, 10)
 
 
 def main() -> None:
-    vector_key, noise_key = jax.random.split(jax.random.key(0))
-    vectors = jax.random.normal(vector_key, (1_000_000, 32))
-    sources = jnp.arange(0, len(vectors), 125_000)
-    queries = vectors[sources] + 0.1 * jax.random.normal(noise_key, (len(sources), 32))
-    for source, distances, ids in zip(sources, *search(queries, vectors), strict=True):
-        print(f"near {source}: found {ids[0]} at {distances[0]:.2f}, next at {distances[1]:.2f}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--vectors", type=int, default=1_000_000)
+    parser.add_argument("--queries", type=int, default=1024)
+    options = parser.parse_args()
+    if options.vectors < 10 or options.queries < 1:
+        parser.error("the search needs at least ten vectors and one query")
+
+    vector_key, source_key, noise_key = jax.random.split(jax.random.key(0), 3)
+    vectors = jax.random.normal(vector_key, (options.vectors, WIDTH), jnp.bfloat16)
+    sources = jax.random.randint(source_key, (options.queries,), 0, options.vectors)
+    noise = jax.random.normal(noise_key, (options.queries, WIDTH), jnp.bfloat16)
+    distances, ids = search(vectors[sources] + 0.1 * noise, vectors)
+    for source, near, found in zip(sources[:SHOWN], distances, ids, strict=False):
+        print(f"near {source}: found {found[0]} at {near[0]:.2f}, next at {near[1]:.2f}")
+    print(f"{(ids[:, 0] == sources).sum()} of {options.queries} queries found their source")
 
 
 if __name__ == "__main__":

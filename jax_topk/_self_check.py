@@ -10,7 +10,7 @@ import numpy as np
 
 import jax_topk
 from jax_topk._plans import FLOATS
-from jax_topk._reference import oracle, router_oracle, sampler_oracle
+from jax_topk._reference import nearest_oracle, oracle, router_oracle, sampler_oracle
 from jax_topk._reference.router import Router
 from jax_topk._reference.sampler import Settings
 
@@ -59,6 +59,12 @@ def _check_sampler(rows: int, n: int, dtype: str) -> None:
     sampler_oracle.check(x, settings, jax_topk.threshold(x, **options), *drawn)
 
 
+def _check_nearest(d: int, dtype: str) -> None:
+    queries, vectors = np.split(_tied_rows((3070, d), dtype), [70])
+    result = jax_topk.nearest(queries, vectors, 5, implementation="cuda")
+    nearest_oracle.check(queries, vectors, 5, result)
+
+
 _GIANT = 2**22 + 3
 _SHAPES = (301, 256, 8), (37, 1001, 100), (140, 9001, 600), (5, 1500, 1500), (9, 9001, 20)
 _CASES: dict[str, Callable[[str], None]] = {
@@ -76,6 +82,8 @@ _CASES: dict[str, Callable[[str], None]] = {
     "sample from short rows": partial(_check_sampler, 30, 301),
     "sample from a vocabulary": partial(_check_sampler, 6, 50257),
     "sample from giant rows": partial(_check_sampler, 2, _GIANT),
+    "nearest among points": partial(_check_nearest, 3),
+    "nearest among embeddings": partial(_check_nearest, 60),
 }
 
 

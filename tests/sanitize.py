@@ -1,12 +1,20 @@
 """Runs every kernel family under each compute-sanitizer tool: `python -m tests.sanitize`."""
 
+import itertools
 import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
+import jax
+
+import jax_topk
+from jax_topk._reference import oracle
+from tests.support import inputs, points, routers, samplers
+
+TOOLS = ("racecheck", "memcheck", "initcheck", "synccheck")  # The slowest first.
+SHARES = 8  # Processes for each tool. Under racecheck, one giant row alone takes minutes.
 PROBLEMS = [  # (rows, N, k): whole, aligned and unaligned tiles, and each kind of long plan.
     (300, 8, 2),
     (70, 256, 8),
@@ -54,63 +62,82 @@ ROUTERS = [  # (tokens, experts, arguments): warps and tiles, fits and not, and 
     (601, 60, {"normalize": False}),
     (2201, 45, {"groups": 3, "kept_groups": 2}),
 ]
+SEARCHES = [(300, 2001, 3), (70, 2001, 8), (300, 2001, 12), (70, 2001, 100)]  # (queries, N, d)
 
 
-def exercise():
-    import jax
-
-    import jax_topk
-    from jax_topk._reference import oracle
-    from tests.support import inputs, routers, samplers
-
-    for dtype in inputs.DTYPES[:2]:
-        for i, (rows, n, k) in enumerate(PROBLEMS):
-            x, cotangent = inputs.rows(rows, n, dtype), inputs.normal((rows, k), dtype)
-            softmax, mode = i % 3 != 2, ("largest", "smallest")[i % 2]
-            select = partial(jax_topk.topk, k=k, softmax=softmax, mode=mode, implementation="cuda")
-            values, pull_back, indices = jax.vjp(select, x, has_aux=True)
-            oracle.check_forward(x, k, (values, indices), softmax, mode == "smallest")
-            oracle.check_backward(
-                *pull_back(cotangent), cotangent, indices, values if softmax else None
-            )
-        for i, (rows, n, k) in enumerate(RANGED + 2 * UNSORTED):
-            x, ordered = inputs.rows(rows, n, dtype), i < len(RANGED)
-            whole = i >= len(RANGED + UNSORTED)
-            starts, lengths = ([0] * rows, [n] * rows) if whole else inputs.ranges(rows, n, k)
-            ranges = {} if whole else {"starts": starts, "lengths": lengths}
-            result = jax_topk.topk(x, k, sorted=ordered, implementation="cuda", **ranges)
-            oracle.check_ranges(
-                x, k, result if ordered else oracle.in_order(x, result), starts, lengths
-            )
-        for rows, n in SAMPLERS:
-            samplers.check(inputs.rows(rows, n, dtype), samplers.settings(rows, n), "cuda")
-        for rows, n in MASKS:
-            x, ks = inputs.rows(rows, n, dtype), inputs.counts(rows, n)
-            oracle.check_mask(x, ks, jax_topk.topk_mask(x, ks, implementation="cuda"))
-        for tokens, experts, options in ROUTERS:
-            logits, bias = inputs.normal((tokens, experts), dtype), inputs.normal(experts, seed=1)
-            for given in (None, routers.any_experts(tokens, experts, 8)):
-                routers.check(logits, bias, "cuda", given, k=8, **options)
+def sorted_both_ways(i, rows, n, k, dtype):
+    x, cotangent = inputs.rows(rows, n, dtype), inputs.normal((rows, k), dtype)
+    softmax, mode = i % 3 != 2, inputs.MODES[i % 2]
+    select = partial(jax_topk.topk, k=k, softmax=softmax, mode=mode, implementation="cuda")
+    values, pull_back, indices = jax.vjp(select, x, has_aux=True)
+    oracle.check_forward(x, k, (values, indices), softmax, mode == "smallest")
+    oracle.check_backward(*pull_back(cotangent), cotangent, indices, values if softmax else None)
 
 
-def sanitize(tool):
+def in_ranges(ordered, whole, rows, n, k, dtype):
+    x = inputs.rows(rows, n, dtype)
+    starts, lengths = ([0] * rows, [n] * rows) if whole else inputs.ranges(rows, n, k)
+    ranges = {} if whole else {"starts": starts, "lengths": lengths}
+    result = jax_topk.topk(x, k, sorted=ordered, implementation="cuda", **ranges)
+    oracle.check_ranges(x, k, result if ordered else oracle.in_order(x, result), starts, lengths)
+
+
+def sampler(rows, n, dtype):
+    samplers.check(inputs.rows(rows, n, dtype), samplers.settings(rows, n), "cuda")
+
+
+def mask(rows, n, dtype):
+    x, ks = inputs.rows(rows, n, dtype), inputs.counts(rows, n)
+    oracle.check_mask(x, ks, jax_topk.topk_mask(x, ks, implementation="cuda"))
+
+
+def router(tokens, experts, options, dtype):
+    logits, bias = inputs.normal((tokens, experts), dtype), inputs.normal(experts, seed=1)
+    for given in (None, routers.any_experts(tokens, experts, 8)):
+        routers.check(logits, bias, "cuda", given, k=8, **options)
+
+
+def search(count, n, d, dtype):
+    points.check(*points.make("bad vectors", count, n, d, dtype), 2, "l2", "cuda")
+
+
+def cases():
+    calls = [
+        *(partial(sorted_both_ways, i, *it) for i, it in enumerate(PROBLEMS)),
+        *(partial(in_ranges, True, False, *it) for it in RANGED),
+        *(partial(in_ranges, False, whole, *it) for it in UNSORTED for whole in (False, True)),
+        *(partial(sampler, *it) for it in SAMPLERS),
+        *(partial(mask, *it) for it in MASKS),
+        *(partial(router, *it) for it in ROUTERS),
+        *(partial(search, *it) for it in SEARCHES),
+    ]
+    return [partial(call, dtype) for call in calls for dtype in inputs.DTYPES[:2]]
+
+
+def sanitize(tool, share):
     flags = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
     command = ["compute-sanitizer", *flags, sys.executable, "-m", "tests.sanitize", "--exercise"]
     # One allocation a buffer: within XLA's pool, an overrun would hit valid memory.
     environment = {**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
     # XLA's autotuner reads memory that nothing has written, and can stall under the tools.
     environment["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0"
-    return subprocess.run(command, env=environment, capture_output=True, text=True)
+    return subprocess.run([*command, str(share)], env=environment, capture_output=True, text=True)
+
+
+def exercise(share=None):
+    for case in cases() if share is None else cases()[int(share) :: SHARES]:
+        case()
 
 
 def main():
-    with ThreadPoolExecutor() as pool:
-        results = list(pool.map(sanitize, TOOLS))
-    for tool, result in zip(TOOLS, results, strict=True):
+    jobs = list(itertools.product(TOOLS, range(SHARES)))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = list(pool.map(lambda job: sanitize(*job), jobs))
+    for (tool, share), result in zip(jobs, results, strict=True):
         failure = f"FAILED\n{result.stdout[:4000]}{result.stderr[-2000:]}"
-        print(f"{tool}: {failure if result.returncode else result.stdout.splitlines()[-1]}")
+        print(f"{tool} {share}: {failure if result.returncode else result.stdout.splitlines()[-1]}")
     sys.exit(any(result.returncode for result in results))
 
 
 if __name__ == "__main__":
-    exercise() if sys.argv[1:] == ["--exercise"] else main()
+    exercise(*sys.argv[2:]) if sys.argv[1:2] == ["--exercise"] else main()

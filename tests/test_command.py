@@ -45,7 +45,7 @@ def test_bad_arguments(arguments, message, capsys):
 @pytest.mark.gpu
 def test_on_a_gpu_it_checks_and_times():
     output = report("--shape", 16384, 256, "-k", 8)
-    assert "check: 51 of 51 cases match" in output and "forward: short_b16_256_8" in output
+    assert "check: 57 of 57 cases match" in output and "forward: short_b16_256_8" in output
     assert re.search(r"time: jax_topk [\d.]+ us, lax.top_k [\d.]+ us", output)
 
 

@@ -9,7 +9,7 @@ from benchmarks.pages import ROOT, python_of
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 PRINTING = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("api", "mask", "route", "sampling", "migrating")),
+    *(f"docs/{name}.md" for name in ("api", "mask", "nearest", "route", "sampling", "migrating")),
 ]
 
 

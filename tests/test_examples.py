@@ -43,7 +43,10 @@ def test_each_request_samples_by_its_own_settings(device):
 
 
 def test_each_query_finds_its_source(device):
-    assert len(re.findall(r"near (\d+): found \1 ", run(device, "nearest_neighbours.py"))) == 8
+    smaller = ["--vectors", 50_000] * (device.platform == "cpu")
+    output = run(device, "nearest_neighbours.py", *smaller)
+    assert len(re.findall(r"near (\d+): found \1 ", output)) == 8
+    assert "1024 of 1024 queries found their source" in output
 
 
 def test_neighbours_far_from_the_origin_faiss_5285(device):

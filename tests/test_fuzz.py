@@ -2,6 +2,7 @@
 
 import math
 import random
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -13,7 +14,7 @@ import jax_topk
 from jax_topk import _lax_top_k
 from jax_topk._plans import giant
 from jax_topk._reference import oracle
-from tests.support import inputs, routers, samplers
+from tests.support import inputs, points, routers, samplers
 
 _SHARDS = 16  # Separate tests, so that workers share them.
 _MOST_ELEMENTS = 2**19
@@ -136,6 +137,20 @@ def check_router(implementation, rng, seeds):
         routers.check(logits, bias, implementation, experts, **options)
 
 
+def check_nearest(implementation, rng, seeds):
+    """Half of the calls take tiles so small that they need several."""
+    d = _size(rng, rng.choice((8, 140, 600)))
+    count = rng.choice((_size(rng, 32), 31 + _size(rng, 300)))
+    n = _size(rng, 2**24 // (count * max(d, 32)))
+    k, metric = _size(rng, rng.choice((n, min(n, 32)))), rng.choice(points.METRICS)
+    dtype, tiled = rng.choice(inputs.DTYPES), rng.random() < 0.5
+    print(f"{seeds=} {dtype=} {count=} {n=} {d=} {k=} {metric=} {tiled=}")
+    with points.small_tiles(2**15, _size(rng, 512)) if tiled else nullcontext():
+        for seed in seeds:
+            arrays = points.make(rng.choice(list(points.KINDS)), count, n, d, dtype, seed)
+            points.check(*arrays, k, metric, implementation)
+
+
 CHECKS = [
     *[check_topk] * 5,
     *[check_sampler] * 2,
@@ -143,6 +158,7 @@ CHECKS = [
     check_lax_top_k,
     check_router,
     check_spread,
+    check_nearest,
 ]
 
 

@@ -57,6 +57,43 @@ def test_gemma_4_scales_each_experts_weight(device):
     compare(recipes()["route_gemma_4"], reference, LOGITS, 1 + inputs.normal(64, seed=1) / 4)
 
 
+def test_cosine_similarity(device):
+    def reference(queries, vectors):
+        lengths = [jnp.linalg.norm(it, axis=-1) for it in (queries, vectors)]
+        return lax.top_k(queries @ vectors.T / jnp.outer(*lengths), 5)
+
+    recipe, vectors = recipes()["most_similar"], inputs.normal((300, 64), seed=1)
+    compare(lambda *it: list(recipe(*it, 5)), lambda *it: list(reference(*it)), LOGITS, vectors)
+    assert [it.tolist() for it in recipe(0 * LOGITS[0], vectors, 2)] == [[0, 0], [0, 1]]
+
+
+def test_a_vector_quantizer(device):
+    def reference(x, codebook):
+        codes = jnp.square(x[:, None] - codebook).sum(-1).argmin(-1)
+        chosen, fixed = codebook[codes], lax.stop_gradient
+        losses = [jnp.square(it).sum(-1).mean() for it in (fixed(x) - chosen, x - fixed(chosen))]
+        return x + fixed(chosen - x), codes, losses[0] + losses[1] / 4
+
+    arrays = LOGITS[:, :12] / 4, inputs.normal((30, 12), seed=1) / 4
+    compare(recipes()["quantize"], reference, *arrays, atol=1e-4)
+    gradients = (
+        jax.grad(lambda *it, f=f: f(*it)[2], (0, 1)) for f in (recipes()["quantize"], reference)
+    )
+    assert_trees_close(*(it(*arrays) for it in gradients))
+
+
+def test_a_point_clouds_graph_leaves_out_each_point_but_not_its_copies(device):
+    def reference(cloud):
+        squares = jnp.square(cloud[:, None] - cloud).sum(-1)
+        best, indices = lax.top_k(jnp.where(jnp.eye(len(cloud)) > 0, -jnp.inf, -squares), 4)
+        return -best, indices
+
+    clouds = inputs.normal((2, 50, 3)) / 4
+    clouds[:, 10:17], clouds[:, 30] = clouds[:, 9:10], clouds[:, 2]
+    graph = jax.vmap(recipes()["neighbours"], (0, None))
+    compare(lambda it: graph(it, 4), jax.vmap(reference), clouds)
+
+
 def test_router_replay(device):
     recorded = lax.top_k(LOGITS + inputs.normal(LOGITS.shape, seed=1), 4)[1]
 

@@ -47,7 +47,7 @@ def on_whole_rows(
 ) -> Sequence[Array]:
     """`function(x, columns)`, for an x whose last axis may be split by name, by type or by both."""
     *batch, typed = spec = spec_of(x)
-    names = (*_names(axis_name), *_names(typed))
+    names = (*names_of(axis_name), *names_of(typed))
     is_empty = 0 in x.shape[:-1]  # Empty collectives crash XLA.
     if is_empty and axis_name is not None:
         x = like(x, jnp.zeros(x.shape, x.dtype))  # Unlike x, it is typed as invariant.
@@ -65,7 +65,7 @@ def on_whole_rows(
     )(x, columns)
 
 
-def _names(axes: Hashable | None) -> tuple[Hashable, ...]:
+def names_of(axes: Hashable | None) -> tuple[Hashable, ...]:
     return () if axes is None else axes if isinstance(axes, tuple) else (axes,)
 
 

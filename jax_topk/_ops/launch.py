@@ -23,10 +23,14 @@ def launch(
     results: Sequence[Column],
     **operands: Array | None,
 ) -> Sequence[Array]:
-    """Runs `planner(target, rows)` on the operands, or raises `NoKernel`."""
+    """Runs `planner(target, rows)` on the operands, or raises `NoKernel`.
+
+    An operand that may be `shared` is so if it has no leading axes.
+    """
     arrays = {name: array for name, array in operands.items() if array is not None}
     first = jax.typeof(next(iter(arrays.values())))
-    return custom_call.emit(_variants(ctx, planner, first), arrays, shared, results)
+    vectors = [name for name, it in arrays.items() if name in shared and it.ndim == 1]
+    return custom_call.emit(_variants(ctx, planner, first), arrays, vectors, results)
 
 
 def _variants(ctx: Any, planner: Callable[[Target, int], Plan], first: Any) -> dict[str, Plans]:

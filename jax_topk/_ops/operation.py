@@ -34,6 +34,7 @@ class Operation:
     plain: Callable[..., Arrays]  # (options, platform, **operands)
     kernels: Callable[..., Arrays] | None = None  # (options, launch, **operands), or NoKernel
     shared: Sequence[str] = ()
+    composed: bool = False  # Whether `kernels` is mostly plain JAX, which must stay on each shard.
     primitive: Primitive = field(init=False)
 
     def __post_init__(self) -> None:
@@ -136,7 +137,7 @@ class Operation:
 
         if self.kernels and _wants_kernels(options.dispatch.implementation, platform, ctx):
             try:
-                return lowered(on_kernels)
+                return lowered(_on_each_shard(on_kernels, ctx) if self.composed else on_kernels)
             except NoKernel as reason:
                 options.dispatch.fall_back(reason)
         return lowered(_on_each_shard(in_plain_jax, ctx))

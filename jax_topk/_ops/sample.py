@@ -13,7 +13,7 @@ from jax_topk._ops.fallback import Dispatch
 from jax_topk._ops.operation import Arrays, Launch, Operation
 from jax_topk._plans import check_fixed
 from jax_topk._plans import sample as plans
-from jax_topk._reference import sampler
+from jax_topk._reference import plain, sampler
 from jax_topk._reference.sampler import Settings
 from jax_topk._runtime.custom_call import Column
 
@@ -61,7 +61,7 @@ operation = Operation("jax_topk_sample", _result, _plainly, _on_kernels)
 
 def _random_bits(key: Array, rows: tuple[int, ...]) -> Array:
     draw = partial(jax.random.bits, shape=(*rows[key.ndim :], _RANDOM_WORDS), dtype=jnp.uint32)
-    return sampler.over_rows(draw, key.ndim)(key)
+    return plain.over_rows(draw, key.ndim)(key)
 
 
 def _in_32_bits(settings: Settings) -> Settings:

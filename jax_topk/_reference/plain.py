@@ -1,6 +1,7 @@
 """The same functions in plain JAX, along the last axis."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -44,7 +45,7 @@ def topk_in_ranges(
 
     The values of missing winners are left to `finish`.
     """
-    bits = _pad(_bits.encode(x), max(k - x.shape[-1], 0), 0)
+    bits = pad(_bits.encode(x), max(k - x.shape[-1], 0), 0)
     columns = places_in_row(bits)
     moved = gather(bits, jnp.where(columns < length, columns + first, -1), gaps=True)
     last = jnp.iinfo(bits.dtype).max if smallest else -1
@@ -59,6 +60,10 @@ def topk_in_ranges(
 def places_in_row(x: Array) -> Array:
     """0, 1, 2 and so on, with as many axes as x."""
     return lax.broadcasted_iota(jnp.int32, (*[1] * (x.ndim - 1), x.shape[-1]), x.ndim - 1)
+
+
+def over_rows(function: Callable[..., Array], axes: int) -> Callable[..., Array]:
+    return over_rows(jax.vmap(function), axes - 1) if axes else function
 
 
 def _topk_as(bits: Array, k: int, dtype: jax.typing.DTypeLike) -> tuple[Array, Array]:
@@ -78,7 +83,7 @@ def _topk_by_groups(keys: Array, k: int) -> tuple[Array, Array]:
         values, indices = top_k(keys, k)
         return values, indices
     size = min(2 ** round(math.log2(n / k) / 2), _MOST_GROUP)
-    padded = _pad(keys, -n % size, jnp.iinfo(keys.dtype).min)
+    padded = pad(keys, -n % size, jnp.iinfo(keys.dtype).min)
     groups = padded.reshape(*batch, padded.shape[-1] // size, size)
     best = jnp.sort(_topk_by_groups(groups.max(axis=-1), k)[1], stable=False)
     candidates = jnp.take_along_axis(groups, best[..., None], axis=-2, mode="promise_in_bounds")
@@ -86,11 +91,11 @@ def _topk_by_groups(keys: Array, k: int) -> tuple[Array, Array]:
     return values, gather(best, places // size) * size + places % size
 
 
-def _pad(x: Array, count: int, value: int) -> Array:
+def pad(x: Array, count: int, value: float) -> Array:
     return lax.pad(x, jnp.array(value, x.dtype), [(0, 0, 0)] * (x.ndim - 1) + [(0, count, 0)])
 
 
-def _widen(x: Array) -> Array:
+def widen(x: Array) -> Array:
     return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
 
 
@@ -110,7 +115,7 @@ def finish(values: Array, indices: Array | None, softmax: bool, smallest: bool) 
         if indices is None:
             return values
         return jnp.where(indices < 0, _last(values.dtype, smallest), values)
-    logits = _widen(values)
+    logits = widen(values)
     if indices is None:
         return jax.nn.softmax(logits).astype(values.dtype)
     empty = indices[..., :1] < 0  # Such a row gets zeros, with no NaN on the way.
@@ -122,14 +127,14 @@ def through_softmax(vector: Array, weights: Array | None) -> Array:
     """Applies the softmax's Jacobian, which is symmetric, at the point that gave any `weights`."""
     if weights is None:
         return vector
-    g, p = _widen(vector), _widen(weights)
+    g, p = widen(vector), widen(weights)
     return (p * (g - jnp.sum(g * p, axis=-1, keepdims=True))).astype(vector.dtype)
 
 
 def gather(x: Array, indices: Array, gaps: bool = False) -> Array:
     """With `gaps`, an index of -1 gives zero."""
     if 0 in (x.shape[-1], indices.shape[-1]):
-        return _pad(x[..., :0], indices.shape[-1], 0)
+        return pad(x[..., :0], indices.shape[-1], 0)
     last, batch = (x.ndim - 1,), tuple(range(x.ndim - 1))
     axes = lax.GatherDimensionNumbers((), last, last, batch, batch)
     mode = "fill" if gaps else "promise_in_bounds"
@@ -140,5 +145,5 @@ def gather(x: Array, indices: Array, gaps: bool = False) -> Array:
 def scatter(values: Array, indices: Array, n: int, gaps: bool) -> Array:
     """The transpose of `gather`."""
     # Padding, unlike a new array, keeps the sharding and the varying axes.
-    zeros = _pad(jnp.zeros_like(values), n - values.shape[-1], 0)
+    zeros = pad(jnp.zeros_like(values), n - values.shape[-1], 0)
     return jax.linear_transpose(lambda x: gather(x, indices, gaps), zeros)(values)[0]

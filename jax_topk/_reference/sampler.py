@@ -1,7 +1,6 @@
 """`threshold` and `sample` in plain JAX. Ranking is on integer keys, which no back end flushes."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_topk import _bits
-from jax_topk._reference.plain import places_in_row
+from jax_topk._reference.plain import over_rows, places_in_row
 
 
 class Settings(NamedTuple):
@@ -23,10 +22,6 @@ class Settings(NamedTuple):
     @property
     def greedy(self) -> Any:
         return self.temperature is not None and ~(self.temperature > 0)
-
-
-def over_rows(function: Callable[..., Array], axes: int) -> Callable[..., Array]:
-    return over_rows(jax.vmap(function), axes - 1) if axes else function
 
 
 def _without_nans(x: Array) -> Array:

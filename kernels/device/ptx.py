@@ -277,3 +277,29 @@ def fma(a: Float32, b: Float32 | float, c: Float32 | float) -> Float32:
 
 def lower_or_nan(a: Float32, b: Float32) -> Float32:
     return _instruction("min.NaN.f32", Float32, a, b)
+
+
+def lower_number(a: Float32, b: Float32) -> Float32:
+    """It ignores a NaN. Two give the positive NaN with every bit set."""
+    return _instruction("min.f32", Float32, a, b)
+
+
+def multiply_tiles(
+    dtype: str,
+    rows: Sequence[Sequence[Int32]],
+    column: Sequence[Int32],
+    sums: Sequence[Sequence[Float32]],
+) -> tuple[list[Float32], list[Float32]]:
+    """A warp adds the product of a 16 x 16 and a 16 x 8 matrix of 16-bit floats to `sums`.
+
+    Lane 4i + j has two words of each of rows i and i + 8, and the matching words of column i. Its
+    sums are those of the same two rows, in columns 2j and 2j + 1.
+    """
+    name = {"float16": "f16", "bfloat16": "bf16"}[dtype]
+    text = (
+        f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 "
+        "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+    )
+    left = [word for words in zip(*rows, strict=True) for word in words]
+    results = _asm(text, [Float32] * 4, [*left, *column, *sums[0], *sums[1]], pure=False)
+    return results[:2], results[2:]

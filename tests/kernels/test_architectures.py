@@ -12,7 +12,7 @@ from jax_topk._reference import oracle
 from jax_topk._runtime import manifest, program
 from kernels.toolchain.architectures import ARCHITECTURES
 from kernels.toolchain.cache import CACHE
-from tests.support import coverage, emulator, inputs, routers, samplers
+from tests.support import coverage, emulator, inputs, points, routers, samplers
 
 SHAPES = [
     (301, 256, 8),
@@ -68,6 +68,11 @@ def test_both_ways(arch, dtype):
 
 def test_the_sampler(arch):
     samplers.check(inputs.rows(8, 40001, "bfloat16"), samplers.settings(8, 40001), "cuda")
+
+
+def test_nearest(arch):
+    for d, dtype in ((3, "float32"), (16, "float16"), (200, "bfloat16"), (100, "float32")):
+        points.check(*points.make("normal", 70, 2001, d, dtype), 2, "l2", "cuda")
 
 
 def test_unsorted_ranges_and_routers(arch):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from jax_topk import _plans
-from jax_topk._plans import Problem, route, sample
+from jax_topk._plans import Problem, nearest, route, sample
 from jax_topk._plans.target import by_row_count
 from jax_topk._runtime import manifest
 from jax_topk._runtime.program import ANY_ROWS
@@ -26,12 +26,9 @@ def test_every_declared_kernel_is_built_for_every_architecture():
 
 def test_every_kernel_is_used():
     """The kinds that are left out have their own tests in tests/kernels."""
+    others = "route", "sample", "edge", "cut_edge", "giant", "products", "differences"
     kernels = manifest.installed().kernels
-    assert all(
-        coverage.problems(it)
-        for it in kernels
-        if not it.name.startswith(("route", "sample", "edge", "cut_edge", "giant"))
-    )
+    assert all(coverage.problems(it) for it in kernels if not it.name.startswith(others))
 
 
 def test_build_time_and_run_time_agree():
@@ -141,3 +138,23 @@ def test_every_router_within_the_limits_has_a_plan(arch):
             problem = route.Problem(router, "float32", groups * size)
             (launch,) = route.forward(problem, coverage.target(arch), rows).launches
             assert launch.shared_bytes <= ARCHITECTURES[arch].shared_bytes
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_any_search_has_a_plan_within_the_limits(arch):
+    rng, kernels = random.Random(0), set()
+    for _ in range(3000):
+        clouds, count, n, d, k = (round(2 ** rng.uniform(0, it)) for it in (10, 24, 31, 9, 12))
+        metric, dtype, k = rng.choice(("l2", "dot")), rng.choice(inputs.DTYPES), min(k, n)
+        problem = nearest.Problem(metric, dtype, 4 * d, rng.choice((1, clouds)), count, n, d, k)
+        assert nearest.by_xla(problem).width >= k
+        if method := nearest.by_kernel(problem, manifest.installed()):
+            size = min(method.width * method.group, n)
+            (launch,) = nearest.plan(
+                method, size, None, coverage.target(arch), method.rows
+            ).launches
+            assert k <= method.width and method.width * method.group <= 2**30
+            assert 4 * method.rows * method.width <= 2**29
+            assert launch.shared_bytes <= ARCHITECTURES[arch].shared_bytes
+            kernels.add(launch.kernel)
+    assert kernels == set(coverage.kernels("products", "differences"))

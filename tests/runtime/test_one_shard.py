@@ -24,6 +24,7 @@ def every_function(x, ks, keys, experts):
         both_ways(partial(route, experts=experts))(x[:, :256]),
         jax_topk.threshold(x, top_k=ks, **cuda),
         jax_topk.sample(keys, x, top_k=ks, top_p=0.9, logprobs=True, **cuda),
+        jax_topk.nearest(x[:, :1600].reshape(-1, 100, 16), inputs.normal((3000, 16)), 5, **cuda),
     )
 
 

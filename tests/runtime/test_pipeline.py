@@ -14,7 +14,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_topk
-from tests.support import processes, programs
+from tests.support import points, processes, programs
 from tests.support.reference import COLLECTIVE, both_ways
 
 topk = partial(jax_topk.topk, implementation="cuda")
@@ -29,7 +29,7 @@ H100 = """platform_name: "CUDA" gpu_device_info {
 }"""
 
 
-def compiled_text(function, *arrays, donated=(), gpus=1, kind=AxisType.Auto, split=0):
+def compiled(function, *arrays, donated=(), gpus=1, kind=AxisType.Auto, split=0):
     jax.devices()  # Loads the plugin.
     topology = topologies.get_topology_desc(
         platform="cuda", topology=f"1x1x{gpus}", target_config=H100
@@ -43,7 +43,11 @@ def compiled_text(function, *arrays, donated=(), gpus=1, kind=AxisType.Auto, spl
         )
         for it in arrays
     ]
-    return jax.jit(function, donate_argnums=donated).lower(*types).compile().as_text()
+    return jax.jit(function, donate_argnums=donated).lower(*types).compile()
+
+
+def compiled_text(*arguments, **options):
+    return compiled(*arguments, **options).as_text()
 
 
 def has_views(text):
@@ -117,6 +121,23 @@ def a_call_for_every_function():
     assert compiled_text(step, array(4, 70001)).count(CALL) == 5
 
 
+def a_search_within_its_memory_bound():
+    """Its scores would take 4 TB."""
+    for dtype, implementation in (("bfloat16", None), ("bfloat16", "cuda"), ("float32", "cuda")):
+        search = partial(jax_topk.nearest, k=10, implementation=implementation)
+        arrays = [array(count, 128, dtype=dtype) for count in (100_000, 10_000_000)]
+        program = compiled(search, *arrays)
+        assert not has_views(program.as_text())
+        points.assert_within_the_bound(program)
+
+
+def no_collectives_among_clouds():
+    graph = jax.vmap(lambda it: jax_topk.nearest(it, it, 20, implementation="cuda"))
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        text = compiled_text(graph, array(16, 4096, 3), gpus=4, kind=kind)
+        assert CALL in text and not COLLECTIVE.findall(text)
+
+
 CHECKS = [
     no_views,
     views_without_the_barriers,
@@ -124,6 +145,8 @@ CHECKS = [
     no_collectives,
     no_device_with_all_the_logits,
     a_call_for_every_function,
+    a_search_within_its_memory_bound,
+    no_collectives_among_clouds,
 ]
 
 

@@ -99,6 +99,13 @@ def _by_mask(x, k, **options):
     return reference.topk(x, k, select_by=mask.astype(x.dtype), **options)
 
 
+def _by_search(x, k, **options):
+    """Column j of x is the inner product with the j-th unit vector."""
+    units = jnp.eye(x.shape[-1], dtype=x.dtype)
+    scores, indices = jax_topk.nearest(x, units, k, metric="dot", implementation="cuda")
+    return (jax.nn.softmax(scores) if options["softmax"] else scores.astype(x.dtype)), indices
+
+
 _FORMS = {  # In plain JAX, and on the kernels.
     "topk": (reference.topk, _topk),
     "unsorted": tuple(
@@ -106,6 +113,7 @@ _FORMS = {  # In plain JAX, and on the kernels.
     ),
     "lengths": tuple(partial(_with_lengths, it) for it in (reference.topk_in_ranges, _topk)),
     "mask": (partial(_in_index_order, reference.topk), _by_mask),
+    "nearest": (reference.topk, _by_search),
     "route": (lambda x, k, **_: reference.topk(x, k, True), _route),
 }
 
@@ -128,10 +136,12 @@ def draw(seed):
     gradient, carried, donated, forward_mode, softmax = (rng.random() < 0.4 for _ in range(5))
     softmax = softmax and dtype == "float32" and not carried
     options = {"k": k, "softmax": softmax, "forward_mode": forward_mode}
-    form = rng.choice(["topk", "topk", "unsorted", "lengths", "route", "mask"])
+    form = rng.choice(["topk", "topk", "unsorted", "lengths", "route", "mask", "nearest"])
     if form == "route" and (n > 1024 or dtype != "float32" or carried or k > 32):
         form = "topk"
     if form == "mask" and n <= 8:  # XLA alone serves it.
+        form = "topk"
+    if form == "nearest" and (n > 256 or k > 8):  # The emulator would take long.
         form = "topk"
 
     def build(on_kernels):

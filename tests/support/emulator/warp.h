@@ -1,6 +1,8 @@
 // One warp: control flow, memory instructions and the collectives among its lanes.
 #pragma once
 
+#include <numeric>
+
 #include "arithmetic.h"
 #include "memory.h"
 
@@ -84,6 +86,9 @@ struct Warp {
     } else if (name == "shfl" || name == "vote" || name == "redux" || name.rfind("bar", 0) == 0) {
       if (~active) return false;
       name[0] == 'b' ? Barrier(it) : AcrossLanes(it);
+    } else if (name == "mma") {
+      if (~active) return false;
+      MultiplyTiles(it);
     } else if (name == "mov") {
       int half = Type(it.parts.back()).bits / 2;
       FOR_LANES (mask) {
@@ -126,6 +131,35 @@ struct Warp {
       Word total = values[0];
       FOR_LANES (~1u) total = Combine(it, mode, total, values[lane]);
       results.fill(total);
+    }
+  }
+
+  // The fragments of m16n8k16, as the PTX manual lays them out. The operands are D, A, B and C.
+  void MultiplyTiles(const Instruction& it) {
+    if (!it.Has("m16n8k16")) Fail("unknown shape");
+    bool brain = it.Has("bf16");
+    auto element = [&](int operand, int lane, int half) -> double {
+      Word bits = Read(it.operands[operand], lane) >> 16 * half & 0xFFFF;
+      return brain ? Float(bits << 16) : FromHalf(bits);
+    };
+    double a[16][16], b[8][16];
+    FOR_LANES (~0u) {
+      for (int i = 0; i < 8; ++i) {
+        a[lane / 4 + (i & 2) * 4][lane % 4 * 2 + i % 2 + (i & 4) * 2] =
+            element(4 + i / 2, lane, i % 2);
+      }
+      for (int i = 0; i < 4; ++i) {
+        b[lane / 4][lane % 4 * 2 + i % 2 + (i & 2) * 4] = element(8 + i / 2, lane, i % 2);
+      }
+    }
+    FOR_LANES (~0u) {
+      float sums[4];
+      for (int i = 0; i < 4; ++i) {
+        const double *row = a[lane / 4 + (i & 2) * 4], *column = b[lane % 4 * 2 + i % 2];
+        double start = Float(Read(it.operands[10 + i], lane));
+        sums[i] = std::inner_product(row, row + 16, column, start);
+      }
+      for (int i = 0; i < 4; ++i) registers[it.operands[i].slot][lane] = Bits(sums[i]);
     }
   }
 

@@ -1,0 +1,276 @@
+"""`jax_topk.nearest` against float64, in plain JAX and on the kernels."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_topk
+from jax_topk._reference import nearest_oracle
+from tests.support import inputs, points, reference, transformations
+
+
+@pytest.fixture
+def nearest(implementation):
+    return partial(jax_topk.nearest, implementation=implementation)
+
+
+@pytest.mark.parametrize("metric", points.METRICS)
+@pytest.mark.parametrize(
+    ("count", "d", "dtype"),
+    [(33, 3, "float32"), (33, 20, "float32"), (33, 20, "bfloat16"), (2, 20, "float16")],
+)
+def test_every_kind_of_data(implementation, count, d, dtype, metric):
+    for kind in points.KINDS:
+        print(kind)
+        arrays = points.make(kind, count, 1203, d, dtype)
+        points.check(*arrays, 9, metric, implementation)
+    uses_groups = points.uses_groups(*arrays, 9, metric, implementation)
+    assert uses_groups == (implementation == "cuda" and count > 2)
+
+
+def test_by_default_a_gpu_ranks_on_the_kernels_of_topk_alone():
+    text = reference.cuda_text(partial(jax_topk.nearest, k=9), *points.make("normal", 99, 9999, 20))
+    assert "jax_topk_launch" in text and "jax_topk_products" not in text
+
+
+@pytest.mark.parametrize("metric", points.METRICS)
+@pytest.mark.parametrize(("d", "dtype"), [(2, "float32"), (12, "float32"), (12, "bfloat16")])
+def test_ties_go_to_the_lowest_index_across_parts_and_chunks(implementation, d, dtype, metric):
+    queries, vectors = points.make("small integers", 67, 3001, d, dtype)
+    expected = nearest_oracle.winners(nearest_oracle.scores(queries, vectors, metric), 10, metric)
+    with points.small_tiles():
+        _, indices = points.check(queries, vectors, 10, metric, implementation)
+        np.testing.assert_array_equal(indices, expected)
+        for kind in ("copies", "opposed", "mostly bad vectors"):
+            points.check(*points.make(kind, 67, 3001, d, dtype), 10, metric, implementation)
+
+
+@pytest.mark.parametrize("d", [2, 16])
+def test_points_one_apart_far_from_the_origin(nearest, d):
+    line = np.full((1600, d), 1e4, np.float32)
+    line[:, 0] += np.arange(1600)
+    distances, indices = nearest(np.tile(line[0], (40, 1)), line, 16)
+    np.testing.assert_array_equal(distances, np.tile(np.arange(16) ** 2, (40, 1)))
+    np.testing.assert_array_equal(indices, np.tile(np.arange(16), (40, 1)))
+
+
+@pytest.mark.parametrize(("metric", "dtype"), [("l2", "bfloat16"), ("dot", "float32")])
+def test_vectors_too_wide_for_a_kernel_in_runs_and_chunks(implementation, metric, dtype):
+    with points.small_tiles(2**13, 512):
+        for kind in points.KINDS:
+            points.check(*points.make(kind, 33, 1203, 260, dtype), 9, metric, implementation)
+
+
+@pytest.mark.parametrize("metric", points.METRICS)
+def test_copies_of_one_vector(nearest, metric):
+    queries, vectors = points.make("normal", 37, 1, 100)
+    _, indices = nearest(queries, np.tile(vectors, (2999, 1)), 5, metric=metric)
+    np.testing.assert_array_equal(indices, np.tile(np.arange(5), (37, 1)))
+
+
+def test_a_huge_vector_harms_no_other(nearest):
+    queries, vectors = points.make("far from the origin", 33, 1203, 20)
+    spoiled = np.concatenate([vectors, np.full((1, 20), 1e30, np.float32)])
+    nearest_oracle.check(queries, vectors, 9, nearest(queries, spoiled, 9))
+
+
+@pytest.mark.parametrize(
+    ("count", "n", "d", "k"), [(1, 1, 1, 1), (40, 70, 9, 70), (40, 900, 300, 3), (5, 5000, 1, 4500)]
+)
+def test_extreme_shapes(implementation, count, n, d, k):
+    for metric in points.METRICS:
+        points.check(*points.make("normal", count, n, d), k, metric, implementation)
+
+
+@pytest.mark.parametrize(
+    ("shape", "k"), [((6,), 2), ((2, 3, 7, 6), 2), ((0, 6), 2), ((4, 6), 0)], ids=str
+)
+def test_any_leading_axes(nearest, shape, k):
+    queries, vectors = inputs.normal(shape), inputs.normal((500, 6), seed=1)
+    result = nearest(queries, vectors, k)
+    assert [(it.shape, it.dtype) for it in result] == [
+        ((*shape[:-1], k), dtype) for dtype in (np.float32, np.int32)
+    ]
+    if queries.size and k:
+        flat = [it.reshape(-1, k) for it in result]
+        nearest_oracle.check(queries.reshape(-1, 6), vectors, k, flat)
+
+
+@pytest.mark.parametrize("d", [3, 20])
+@pytest.mark.parametrize(
+    "dtypes", [("float32", "bfloat16"), ("float8_e4m3fn",) * 2, ("float64",) * 2], ids=str
+)
+def test_other_dtypes(implementation, dtypes, d):
+    """float64 keeps differences that float32 would lose."""
+    offset = 1e9 * (dtypes[0] == "float64")
+    made = points.make("normal", 33, 900, d, "float64")
+    queries, vectors = (
+        (it + offset).astype(jnp.dtype(to)) for it, to in zip(made, dtypes, strict=True)
+    )
+    with jax.enable_x64():
+        points.check(queries, vectors, 4, "l2", implementation)
+
+
+@pytest.mark.parametrize("d", [3, 12])
+@pytest.mark.parametrize("in_axes", [(0, 0), (1, None), (None, 1)], ids=str)
+def test_vmap(nearest, in_axes, d):
+    clouds = [
+        np.stack(it)
+        for it in zip(*(points.make("normal", 35, 700, d, seed=i) for i in range(3)), strict=True)
+    ]
+    arguments = [
+        it[0] if at is None else np.moveaxis(it, 0, at)
+        for it, at in zip(clouds, in_axes, strict=True)
+    ]
+    with points.small_tiles(2**13, 64):
+        results = jax.vmap(partial(nearest, k=4), in_axes)(*arguments)
+    for i in range(3):
+        cloud = [it[0 if at is None else i] for it, at in zip(clouds, in_axes, strict=True)]
+        nearest_oracle.check(*cloud, 4, [it[i] for it in results])
+
+
+def test_nested_vmap_is_one_launch_for_all_the_clouds(kernels):
+    """The middle level shares its vectors."""
+    clouds = inputs.normal((2, 3, 600, 3))
+    graph = partial(jax_topk.nearest, k=5, implementation="cuda")
+    run = jax.jit(jax.vmap(jax.vmap(jax.vmap(graph), (0, None))))
+    queries = np.stack([clouds[:, :, :40], clouds[:, :, 40:80]], axis=1)
+    text = run.lower(queries, clouds).as_text()
+    assert text.count("jax_topk_differences") and "stablehlo.while" not in text
+    results = run(queries, clouds)
+    for i, j, c in np.ndindex(2, 2, 3):
+        nearest_oracle.check(queries[i, j, c], clouds[i, c], 5, [it[i, j, c] for it in results])
+
+
+def by_writing_every_score(queries, vectors, k, metric):
+    gaps = queries[..., None, :] - jax.lax.broadcast_to_rank(vectors, queries.ndim + 1)
+    scores = jnp.square(gaps).sum(-1) if metric == "l2" else queries @ vectors.T
+    return reference.topk(scores, k, mode="smallest" if metric == "l2" else "largest")
+
+
+@pytest.mark.parametrize("name", {**transformations.REVERSE, **transformations.FORWARD})
+def test_transformations(name):
+    """Both the queries and the vectors come from the input."""
+    transform = {**transformations.REVERSE, **transformations.FORWARD}[name]
+    metric = points.METRICS[len(name) % 2]
+
+    def through(search):
+        def function(x):
+            vectors = jnp.sin(jnp.arange(1.0, 8.0)[:, None] * x.reshape(-1, x.shape[-1])[:1])
+            return search(x, vectors, transformations.K, metric=metric)
+
+        return transform(function, inputs.normal((2, 4, 12)) / 4)
+
+    reference.assert_trees_close(through(jax_topk.nearest), through(by_writing_every_score), 1e-3)
+
+
+@pytest.mark.parametrize("metric", points.METRICS)
+def test_the_gradient_in_parts(nearest, metric):
+    def gradient(search):
+        def loss(*arrays):
+            return reference.loss(search(*arrays, 3, metric=metric)[0] / 8)
+
+        return jax.jit(jax.grad(loss, (0, 1)))(*points.make("normal", 99, 800, 12))
+
+    with points.small_tiles(2**9, 32):
+        found = gradient(nearest)
+    reference.assert_trees_close(found, gradient(by_writing_every_score), 2e-5)
+
+
+def test_a_vectors_gradient_is_summed_in_float32(nearest):
+    def loss(vectors):
+        return nearest(jnp.ones((1024, 4), vectors.dtype), vectors, 1, metric="dot")[0].sum()
+
+    assert jax.grad(loss)(jnp.eye(2, 4, dtype=jnp.bfloat16)).tolist() == [[1024] * 4, [0] * 4]
+
+
+def test_a_bad_row_spoils_no_gradient(nearest):
+    queries, vectors = np.float32([[1, 0], [np.nan, 0]]), np.float32([[0, 0], [np.inf, 0]])
+    found = jax.grad(lambda *it: nearest(*it, 2)[0].sum(), (0, 1))(queries, vectors)
+    assert [it.tolist() for it in found] == [[[2, 0], [0, 0]], [[-2, 0], [0, 0]]]
+
+
+def test_a_checkpoint_can_save_the_search():
+    def launches(policy):
+        def loss(*arrays):
+            return reference.loss(jax_topk.nearest(*arrays, 3)[0])
+
+        step = jax.value_and_grad(jax.checkpoint(loss, policy=policy))
+        return reference.cuda_text(step, *points.make("normal", 9, 99, 3)).count("call @")
+
+    assert launches(transformations.SAVE_WINNERS) < launches(None)
+
+
+@pytest.mark.parametrize(
+    ("clouds", "count", "n", "d", "k", "dtype", "metric"),
+    [
+        (1, 100_000, 10_000_000, 128, 10, "bfloat16", "l2"),
+        (1, 100_000, 10_000_000, 128, 100, "float32", "l2"),
+        (1, 1, 10**8, 64, 10, "bfloat16", "l2"),
+        (1, 10**7, 1024, 16, 1, "float32", "l2"),
+        (1, 20_000, 30_000, 4096, 2000, "float16", "dot"),
+        (1, 9, 2**31, 1, 5, "bfloat16", "dot"),
+        (4096, 4096, 4096, 3, 20, "float32", "l2"),
+    ],
+)
+def test_the_compiled_program_keeps_to_the_memory_bound(
+    device, clouds, count, n, d, k, dtype, metric
+):
+    arrays = [jax.ShapeDtypeStruct((clouds, it, d), dtype) for it in (count, n)]
+    search = jax.vmap(partial(jax_topk.nearest, k=k, metric=metric))
+    points.assert_within_the_bound(jax.jit(search).lower(*arrays).compile())
+
+
+def test_the_gradient_gathers_a_part_of_the_winners_at_a_time(device):
+    """All of them would take 20 GB."""
+    arrays = [jax.ShapeDtypeStruct((it, 512), "float32") for it in (100_000, 50_000)]
+    gradient = jax.grad(lambda *it: jnp.square(jax_topk.nearest(*it, 100)[0]).sum(), (0, 1))
+    points.assert_within_the_bound(jax.jit(gradient).lower(*arrays).compile())
+
+
+@pytest.mark.filterwarnings("ignore:jax_topk uses plain JAX .* need a fixed length")
+@pytest.mark.parametrize("shapes", [("b, 3", "700, 3"), ("a, b, 12", "n, 12")], ids=str)
+def test_an_export(device, shapes):
+    scope = jax.export.SymbolicScope(["n >= 4"] * ("n" in shapes[1]))
+    types = [
+        jax.ShapeDtypeStruct(jax.export.symbolic_shape(it, scope=scope), "float32") for it in shapes
+    ]
+    export = jax.export.export(
+        jax.jit(partial(jax_topk.nearest, k=4)),
+        platforms=("cpu", "cuda"),
+        disabled_checks=jax_topk.EXPORT_CHECKS,
+    )
+    with points.small_tiles():
+        stored = jax.export.deserialize(export(*types).serialize())
+    assert "jax_topk_launch" in stored.mlir_module()
+    for count in (2, 150):
+        queries, vectors = points.make("normal", count, 700, types[0].shape[-1])
+        result = stored.call(queries.reshape(2, -1, 12) if "a" in shapes[0] else queries, vectors)
+        nearest_oracle.check(queries, vectors, 4, [it.reshape(count, 4) for it in result])
+
+
+Q, V = points.make("normal", 4, 10, 6)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"queries": Q[:, :5]}, ValueError, "must have the same width, but have 5 and 6"),
+        ({"queries": Q[:, :0], "vectors": V[:, :0]}, ValueError, "width .* at least 1, but is 0"),
+        ({"vectors": V[None]}, ValueError, r"vectors must have shape \(N, d\).*jax.vmap"),
+        ({"k": 11}, ValueError, "k must be from 0 to the number of vectors, 10, but is 11"),
+        ({"k": -1}, ValueError, "k must be from 0"),
+        ({"k": 2.0}, TypeError, "k must be an integer"),
+        ({"queries": np.int32(Q)}, TypeError, "queries must be floating-point, but is int32"),
+        ({"vectors": np.int8(V)}, TypeError, "vectors must be floating-point, but is int8"),
+        ({"metric": "cosine"}, ValueError, "metric must be one of 'l2', 'dot', but got 'cosine'"),
+        ({"axis_name": "i"}, ValueError, "axis_name must name an axis"),
+        ({"implementation": "triton"}, ValueError, "implementation must be one of"),
+    ],
+)
+def test_bad_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        jax_topk.nearest(**{"queries": Q, "vectors": V, "k": 2, **arguments})
