@@ -13,6 +13,7 @@ from benchmarks import earlier, grid, report
 from benchmarks.peers import flashinfer, native, quack, unsorted
 
 SECTIONS = (
+    "jobs",
     "grid",
     "shapes",
     "off-grid",
@@ -29,6 +30,7 @@ SECTIONS = (
     "samplers",
     "logprobs",
     "replay",
+    "search",
     "plain",
     "export",
     "cliffs",
@@ -52,10 +54,13 @@ def measure(sections: Sequence[str], path: Path, seed: int = 0, calls: int = _HU
         rollouts,
         routers,
         samplers,
+        search,
+        whole_jobs,
     )
     from benchmarks.cliffs import hunt
 
     runs = {
+        "jobs": whole_jobs.measure(),
         "grid": points.measure(grid.FAMILIES, backward=True),
         "shapes": points.measure({"random": sorted(grid.random_shapes(), reverse=True)}, False),
         "off-grid": robustness.by_shape(grid.OFF_GRID),
@@ -72,6 +77,7 @@ def measure(sections: Sequence[str], path: Path, seed: int = 0, calls: int = _HU
         "samplers": samplers.measure(),
         "logprobs": rollouts.log_probabilities(),
         "replay": rollouts.replay(),
+        "search": search.measure(),
         "plain": paths.plain(),
         "export": paths.export(),
         "cliffs": hunt.run(seed, calls),

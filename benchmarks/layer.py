@@ -8,17 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+import jax_topk
 from benchmarks import timing, workloads
 from benchmarks.grid import DTYPES
-from benchmarks.pages import recipes
+from benchmarks.pages import recipes_on
 
 TOKENS, WIDTH, EXPERTS, K = 2048, 1024, 64, 8
 EVEN_LOAD = TOKENS * K // EXPERTS
+SHAPES = (TOKENS, WIDTH), (WIDTH, EXPERTS), (EXPERTS, WIDTH, WIDTH)
 
 
-def _layer_loss(x: Array, router: Array, matrices: Array) -> Array:
-    layer = recipes()["expert_layer"]
-    mixed, balance, _ = layer(x, router, matrices, jnp.zeros(EXPERTS), K, EVEN_LOAD * 5 // 4)
+def loss(library: Any, k: int, x: Array, router: Array, matrices: Array) -> Array:
+    layer, capacity = recipes_on(library)["expert_layer"], len(x) * k // len(matrices) * 5 // 4
+    mixed, balance, _ = layer(x, router, matrices, jnp.zeros(len(matrices)), k, capacity)
     return jnp.square(mixed).sum(dtype=jnp.float32) + balance
 
 
@@ -26,9 +28,8 @@ def _product_loss(inputs: Array, matrices: Array) -> Array:
     return jnp.square(jax.nn.gelu(inputs @ matrices)).sum(dtype=jnp.float32)
 
 
-def _step(loss: Callable[..., Array], *arrays: Array) -> float:
-    step = jax.jit(jax.value_and_grad(loss, range(len(arrays))))
-    return timing.measure(partial(step, *arrays)).summed
+def _step(function: Callable[..., Array], *arrays: Array) -> float:
+    return timing.of(jax.value_and_grad(function, range(len(arrays))), *arrays)
 
 
 def measure() -> Iterator[dict[str, Any]]:
@@ -39,7 +40,7 @@ def measure() -> Iterator[dict[str, Any]]:
         router, matrices = router / WIDTH**0.5, matrices / WIDTH**0.5
         times = {
             "A bare batched product": _step(_product_loss, inputs, matrices),
-            "The layer": _step(_layer_loss, x, router, matrices),
+            "The layer": _step(partial(loss, jax_topk, K), x, router, matrices),
         }
         case = f"{TOKENS} tokens of width {WIDTH}, {EXPERTS} experts, k = {K}"
         yield {"case": case, "dtype": dtype, "times": times}

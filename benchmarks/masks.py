@@ -1,10 +1,9 @@
 """Giant rows beside a read at copy bandwidth, and the recipes for masks beside their rivals."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -15,10 +14,6 @@ from benchmarks.pages import recipes
 
 _WEIGHTS = 59_000_000
 _GIANT = (1, ELEMENTS), (4, ELEMENTS // 4), (3, ELEMENTS // 3), (1, _WEIGHTS)
-
-
-def _time(function: Callable[[Array], Any], x: Array) -> float:
-    return timing.measure(partial(jax.jit(function), x)).summed
 
 
 def _indices(x: Array, k: int, **ranges: Array) -> Array:
@@ -36,7 +31,7 @@ def giant_rows() -> Iterator[dict[str, Any]]:
         }
         for dtype in DTYPES:
             x = workloads.normal(rows, n, dtype)
-            times = {name: _time(call, x) for name, call in calls.items()}
+            times = {name: timing.of(call, x) for name, call in calls.items()}
             yield {"case": f"{rows} × {n}", "dtype": dtype, "times": times}
 
 
@@ -70,5 +65,5 @@ def masks() -> Iterator[dict[str, Any]]:
     for name, ((rows, n), other, ours) in cases.items():
         for dtype in DTYPES:
             x = workloads.normal(rows, n, dtype)
-            times = {"Beside it": _time(other, x), "With `topk_mask`": _time(ours, x)}
+            times = {"Beside it": timing.of(other, x), "With `topk_mask`": timing.of(ours, x)}
             yield {"case": name, "dtype": dtype, "times": times}

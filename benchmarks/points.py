@@ -1,6 +1,5 @@
 """Checks and times one shape at a time, forward and backward, beside every peer."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from jax import Array, lax
 
 import jax_topk
-from benchmarks import timing, workloads
+from benchmarks import rivals, timing, workloads
 from benchmarks.grid import DTYPES, Shape
 from benchmarks.peers import flashinfer, quack
 from jax_topk._reference import oracle
@@ -40,7 +39,7 @@ def _jax_jobs(shape: Shape, dtype: str, backward: bool) -> dict[str, tuple[Any, 
         "jax_topk": (partial(ours, k=k), x),
         "lax.top_k": (partial(lax.top_k, k=k), x),
     }
-    if "is_stable" in inspect.signature(lax.top_k).parameters:
+    if rivals.HAS_UNSTABLE:
         jobs["lax unstable"] = (partial(lax.top_k, k=k, is_stable=False), x)
     for name, implementation in (("jax_topk", "cuda"), ("XLA", "xla")) if backward else ():
         function = partial(workloads.backward, n=shape.n, implementation=implementation)

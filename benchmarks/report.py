@@ -9,6 +9,8 @@ from benchmarks.grid import DTYPES, Shape
 from benchmarks.summary import (
     OURS,
     PEERS,
+    PLAIN,
+    SEARCH_PEERS,
     STREAMING,
     UNSORTED_PEERS,
     Point,
@@ -249,6 +251,28 @@ def _side_by_side(points: Sequence[Point]) -> str:
     return _by_case(points, columns)
 
 
+def _whole_jobs(points: Sequence[Point]) -> str:
+    columns: dict[str, Callable[[Point], str]] = {
+        PLAIN: lambda p: _micros(p["times"][PLAIN]),
+        "Its selection": lambda p: p["way"],
+        OURS: lambda p: _micros(p["times"][OURS]),
+        "Lead": lambda p: _ratio(p["times"][PLAIN] / p["times"][OURS]),
+    }
+    return _by_case(points, columns)
+
+
+def _searches(points: Sequence[Point]) -> str:
+    def lead(point: Point) -> str:
+        peers = [point["times"][name] for name in SEARCH_PEERS if name in point["times"]]
+        return _ratio(min(peers) / point["times"][OURS]) if peers else "–"
+
+    columns: dict[str, Callable[[Point], str]] = {
+        **{way: (lambda p, way=way: _micros(p["times"].get(way))) for way in points[0]["times"]},
+        "Lead": lead,
+    }
+    return f"A call is queries × N × d, k.\n\n{_by_case(points, columns)}"
+
+
 def _cliffs(points: Sequence[Point]) -> str:
     ranked = sorted(((*limits.worst(p["times"]), p) for p in points), key=lambda it: -it[0])
     rows = [
@@ -271,6 +295,7 @@ def markdown(results: Results) -> str:
 
     sections: list[tuple[str, str, Callable[[], str]]] = [
         ("card", "Summary", lambda: _headline(results)),
+        ("jobs", "Whole jobs", lambda: _whole_jobs(results["jobs"])),
         ("routers", "Routers, forward", lambda: _against("SGLang", results["routers"])),
         ("steps", "Routers, forward plus backward", lambda: _steps(results)),
         ("models", "Each model's router at 262144 tokens", side_by_side("models")),
@@ -282,6 +307,7 @@ def markdown(results: Results) -> str:
         ("samplers", "Sampling from 151936 float32 logits", lambda: _samplers(results["samplers"])),
         ("logprobs", "Log-probabilities", side_by_side("logprobs")),
         ("replay", "Router replay, forward plus backward", side_by_side("replay")),
+        ("search", "Nearest vectors", lambda: _searches(results["search"])),
         ("cliffs", "The cliff hunt", lambda: _cliffs(results["cliffs"])),
         (
             "grid",

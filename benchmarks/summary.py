@@ -8,7 +8,8 @@ from benchmarks.grid import Shape
 Results = dict[str, Any]
 Point = dict[str, Any]
 
-OURS = "jax_topk"
+OURS, PLAIN = "jax_topk", "The best plain JAX"
+SEARCH_PEERS = ("A product and `topk`", PLAIN, "flashlib")
 STREAMING = ("routing", "dense", "long", "large k")  # The families that bandwidth limits.
 PEERS = {
     "forward": ("lax.top_k", "lax unstable", "torch", "QuACK", "FlashInfer", "FlashInfer unsorted"),

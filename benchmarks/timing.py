@@ -5,7 +5,7 @@ import statistics
 import struct
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -96,3 +96,8 @@ def measure(call: Callable[[], Any], repeats: int = 21) -> Time:
         median(lambda records: max(end for _, end, _ in records) - records[0][0]),
         [(same[0][2], median(lambda it: it[1] - it[0], same)) for same in zip(*calls, strict=True)],
     )
+
+
+def of(function: Callable[..., Any], *arrays: Any) -> float:
+    """The summed time of a function under `jit`."""
+    return measure(partial(jax.jit(function), *arrays)).summed

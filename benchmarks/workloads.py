@@ -1,6 +1,6 @@
 """Inputs on the GPU, and functions compiled for them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -87,6 +87,13 @@ def _device_pool(dtype: str) -> Array:
 def normal(rows: int, n: int, dtype: str) -> Array:
     """`host_normal`, on the GPU."""
     return jax.block_until_ready(_repeated(_device_pool(dtype), rows, n))
+
+
+def independent(shapes: Sequence[tuple[int, ...]], dtype: str) -> list[Array]:
+    """Normal arrays that share no numbers, unlike those from the pool."""
+    keys = jax.random.split(jax.random.key(0), len(shapes))
+    arrays = [jax.random.normal(*it).astype(dtype) for it in zip(keys, shapes, strict=True)]
+    return jax.block_until_ready(arrays)
 
 
 def input_type(shape: Shape, dtype: str) -> jax.ShapeDtypeStruct:

@@ -17,6 +17,13 @@ class Call(NamedTuple):
     data: str = "normal"
     dtype: str = "float32"
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of the array that has the kind of data. A search's rows are its queries."""
+        return (
+            (self.n, self.options["width"]) if self.function == "nearest" else (self.rows, self.n)
+        )
+
     def __str__(self) -> str:
         options = "".join(f", {name}={value}" for name, value in self.options.items())
         shape = f"{self.dtype} {self.rows} × {self.n}, k={self.k}"
@@ -45,8 +52,17 @@ def _router(rng: random.Random, n: int, k: int) -> dict[str, Any]:
     return options
 
 
+def _search(rng: random.Random) -> tuple[int, int, int, dict[str, Any]]:
+    """Plain JAX must be able to hold the scores."""
+    width = _size(rng, 1, rng.choice((8, 256, 4096)))
+    n = _size(rng, 2, ELEMENTS // width)
+    rows = _size(rng, 1, min(4 * ELEMENTS // n, ELEMENTS // width))
+    k = _size(rng, 1, min(n, rng.choice((32, 4096))))
+    return rows, n, k, {"width": width, **_some(rng, metric=(0.5, "dot"))}
+
+
 def _draw(rng: random.Random) -> Call:
-    function = rng.choice(("topk", "topk", "topk", "topk_mask", "threshold", "sample", "route"))
+    function = rng.choice((*["topk"] * 3, "topk_mask", "threshold", "sample", "route", "nearest"))
     n = _size(rng, 2, 1024 if function == "route" else rng.choice((4096, 2**18, ELEMENTS)))
     rows = rng.choice((_size(rng, 1, ELEMENTS // n), ELEMENTS // n))
     k = _size(rng, 1, min(n, 32) if function == "route" else n)
@@ -57,6 +73,8 @@ def _draw(rng: random.Random) -> Call:
         options = _some(rng, traced=(0.5, True), **selection)
     elif function == "route":
         options = _router(rng, n, k)
+    elif function == "nearest":
+        rows, n, k, options = _search(rng)
     else:
         temperature = 0.4, rng.choice((0.0, 0.7, 0.7, 2.0))
         options = _some(rng, temperature=temperature, top_p=(0.5, 0.9), min_p=(0.2, 0.05))

@@ -45,13 +45,13 @@ def _contenders(call: Call) -> dict[str, tuple[Call, Any]]:
 
 def _inputs(call: Call, pool: Array) -> dict[str, Array]:
     """A neighbour has the same data, cut to its shape."""
-    normal = jnp.resize(pool, (call.rows, call.n))
+    normal = jnp.resize(pool, call.shape)
     kinds = {
         "normal": normal,
         call.data: workloads.DATA_KINDS[call.data](normal, call.k or _USUAL_K),
     }
     return {
-        name: kinds[it.data][: it.rows, : it.n].astype(it.dtype)
+        name: kinds[it.data][: it.shape[0], : it.shape[1]].astype(it.dtype)
         for name, (it, _) in _contenders(call).items()
     }
 
@@ -61,7 +61,7 @@ def compiled(calls: Sequence[Call]) -> dict[tuple[int, str], Any]:
     for i, call in enumerate(calls):
         jobs[i, "inputs"] = partial(_inputs, call), jax.ShapeDtypeStruct((ELEMENTS,), "float32")
         for name, (it, function) in _contenders(call).items():
-            x = jax.ShapeDtypeStruct((it.rows, it.n), it.dtype)
+            x = jax.ShapeDtypeStruct(it.shape, it.dtype)
             jobs[i, name] = function, x, programs.arrays_of(it)
     return workloads.compile_all(jobs)
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 import jax_topk
+from benchmarks import rivals
 from benchmarks.cliffs.calls import Call
 
 Arrays = dict[str, Any]
@@ -28,12 +29,19 @@ def arrays_of(call: Call) -> Arrays:
         "traced": lambda: np.full(rows, k),
         "bias": lambda: 0.1 * rng.standard_normal(n),
     }
+    if call.function == "nearest":
+        return {
+            "queries": rng.standard_normal((rows, options["width"])).astype(jnp.dtype(call.dtype))
+        }
     key = {"key": np.zeros(2, np.uint32)} if call.function == "sample" else {}
     return {**key, **{name: make() for name, make in makers.items() if name in options}}
 
 
 def ours(call: Call, implementation: str, x: Array, arrays: Arrays) -> Any:
     options = {**call.options, **arrays, "implementation": implementation}
+    if call.function == "nearest":
+        del options["width"]
+        return jax_topk.nearest(options.pop("queries"), x, call.k, **options)
     if call.function == "sample":
         return jax_topk.sample(options.pop("key"), x, top_k=call.k or None, **options)
     if call.function == "threshold":
@@ -42,6 +50,9 @@ def ours(call: Call, implementation: str, x: Array, arrays: Arrays) -> Any:
 
 
 def obvious(call: Call, x: Array, arrays: Arrays) -> Any:
+    if call.function == "nearest":
+        metric = call.options.get("metric", "l2")
+        return rivals.search(lax.top_k, arrays["queries"], x, call.k, metric)
     function = {"topk": _topk, "topk_mask": _mask, "route": _route}.get(call.function, _sampler)
     return function(x, call.k, {**call.options, **arrays})
 

@@ -1,0 +1,100 @@
+"""`nearest` beside a product and `topk`, the best plain JAX and flashlib."""
+
+import random
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+import jax_topk
+from benchmarks import rivals, timing, workloads
+from benchmarks.grid import DTYPES
+from benchmarks.peers import flashlib
+from benchmarks.summary import OURS, SEARCH_PEERS
+from jax_topk._reference import nearest_oracle
+
+_CHECKED = 2  # Queries.
+_MOST_WRITTEN = 2**31  # Scores. Past this, only our search runs.
+
+
+class Search(NamedTuple):
+    queries: int
+    n: int
+    d: int
+    k: int
+    clouds: int = 1
+
+    def __str__(self) -> str:
+        clouds = f"{self.clouds} clouds of " * (self.clouds > 1)
+        return f"{clouds}{self.queries} × {self.n} × {self.d}, {self.k}"
+
+
+def _random(count: int = 4, seed: int = 0) -> list[Search]:
+    """About 2³⁰ scores, with N, d and k log-uniform."""
+    rng = random.Random(seed)
+    drawn = [
+        [round(2 ** rng.uniform(*it)) for it in ((16, 20), (4, 7), (3, 6.6))] for _ in range(count)
+    ]
+    return [Search(2**30 // n, n, d, k) for n, d, k in drawn]
+
+
+FAMILIES = {
+    "narrow": [
+        Search(16384, 65536, 16, 16),
+        Search(8192, 131072, 64, 10),
+        Search(16384, 98304, 128, 8),
+        Search(1024, 2**20, 128, 100),
+    ],
+    "random": _random(),
+    "points": [Search(4096, 4096, 3, 20, clouds=16)],
+    "wide": [
+        Search(1024, 2**20, 768, 10),
+        Search(8192, 32768, 768, 32),
+        Search(256, 65536, 4096, 10),
+    ],
+    "few queries": [Search(count, 2**20, 128, 10) for count in (1, 8, 64)],
+    "small": [Search(64, 1024, 32, 1)],
+    "past memory": [Search(100_000, 10_000_000, 128, 10)],
+}
+
+
+def _ours(search: Callable[..., Any], k: int, queries: Array, vectors: Array) -> float:
+    run = jax.jit(search)
+    result = [it[0, :_CHECKED] for it in run(queries, vectors)]
+    nearest_oracle.check(np.asarray(queries[0, :_CHECKED]), np.asarray(vectors[0]), k, result)
+    return timing.measure(partial(run, queries, vectors)).summed
+
+
+def _times(shape: Search, dtype: str) -> dict[str, float]:
+    def over_clouds(nearest: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        def run(queries: Array, vectors: Array) -> Any:
+            if shape.clouds > 1:
+                return jax.vmap(partial(nearest, k=shape.k, **options))(queries, vectors)
+            return [it[None] for it in nearest(queries[0], vectors[0], k=shape.k, **options)]
+
+        return run
+
+    sizes = [(shape.clouds, count, shape.d) for count in (shape.queries, shape.n)]
+    arrays = queries, vectors = workloads.independent(sizes, dtype)
+    times = {
+        name: _ours(over_clouds(jax_topk.nearest, implementation=it), shape.k, *arrays)
+        for name, it in {OURS: None, '`"cuda"`': "cuda"}.items()
+    }
+    if shape.clouds * shape.queries * shape.n > _MOST_WRITTEN:
+        return times
+    others = (
+        timing.of(over_clouds(rivals.Plain(jax_topk.topk).nearest), *arrays),
+        rivals.fastest(lambda library, *it: over_clouds(library.nearest)(*it), *arrays)[0],
+        timing.measure(flashlib.bind(queries, vectors, shape.k)).summed,
+    )
+    return times | dict(zip(SEARCH_PEERS, others, strict=True))
+
+
+def measure() -> Iterator[dict[str, Any]]:
+    for family, shapes in FAMILIES.items():
+        for shape in shapes:
+            for dtype in DTYPES:
+                yield {"case": f"{family}: {shape}", "dtype": dtype, "times": _times(shape, dtype)}

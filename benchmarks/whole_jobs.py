@@ -1,0 +1,97 @@
+"""Whole jobs, with jax_topk and with the fastest of the plain ways in rivals.py."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import jax_topk
+from benchmarks import layer, rivals, timing, workloads
+from benchmarks.grid import DTYPES
+from benchmarks.pages import recipes_on
+from benchmarks.summary import OURS, PLAIN
+
+_VOCABULARY = 151936
+
+
+def _training_layer(library: Any, k: int, x: Array, router: Array, matrices: Array) -> Any:
+    loss = partial(layer.loss, library, k)
+    return jax.value_and_grad(loss, (0, 1, 2))(x, router, matrices)
+
+
+def _sampling(library: Any, k: int, logits: Array) -> Array:
+    return library.sample(jax.random.key(0), 3 * logits, temperature=0.8, top_k=k, top_p=0.9)
+
+
+def _decoding(library: Any, k: int, hidden: Array, embeddings: Array) -> Array:
+    return _sampling(library, k, hidden @ embeddings)
+
+
+def _attention_mask(library: Any, k: int, scores: Array) -> Array:
+    return recipes_on(library)["causal_mask"](scores, k)
+
+
+def _pruning(library: Any, _: int, weights: Array) -> Array:
+    return recipes_on(library)["prune"](weights, 1, 1, 0.5)
+
+
+def _autoencoder(library: Any, k: int, x: Array, *matrices: Array) -> Any:
+    def loss(encoder: Array, decoder: Array) -> Array:
+        errors = recipes_on(library)["reconstruct"](x, encoder, decoder, k) - x
+        return jnp.square(errors).sum(dtype=jnp.float32)
+
+    return jax.value_and_grad(loss, (0, 1))(*matrices)
+
+
+def _retrieval(library: Any, k: int, queries: Array, vectors: Array) -> Any:
+    return library.nearest(queries, vectors, k, metric="dot")
+
+
+def _graph(library: Any, k: int, clouds: Array) -> Any:
+    return jax.vmap(recipes_on(library)["neighbours"], (0, None))(clouds, k)
+
+
+class Job(NamedTuple):
+    function: Callable[..., Any]
+    k: int
+    shapes: Sequence[tuple[int, ...]]
+
+    def arrays(self, dtype: str) -> list[Array]:
+        """Those after the first are weights, scaled so that a product keeps its size."""
+        first, *weights = workloads.independent(self.shapes, dtype)
+        return [first, *(it / first.shape[-1] ** 0.5 for it in weights)]
+
+    def run(self, library: Any, *arrays: Array) -> Any:
+        return self.function(library, self.k, *arrays)
+
+
+JOBS = {
+    "A training layer of 64 experts, both ways": Job(_training_layer, layer.K, layer.SHAPES),
+    "Sampling 64 requests, top-k and top-p": Job(_sampling, 50, [(64, _VOCABULARY)]),
+    "Sampling 64 requests, top-p alone": Job(_sampling, 0, [(64, _VOCABULARY)]),
+    "The last product and sampling, top-k and top-p": Job(
+        _decoding, 50, [(64, 4096), (4096, _VOCABULARY)]
+    ),
+    "A causal mask of 2048 in 8192 keys": Job(_attention_mask, 2048, [(8192, 8192)]),
+    "Pruning half of 59 million weights": Job(_pruning, 0, [(59_000, 1000)]),
+    "A sparse autoencoder of 32768 latents, both ways": Job(
+        _autoencoder, 32, [(4096, 768), (768, 32768), (32768, 768)]
+    ),
+    "Retrieving 100 of a million vectors for 1024 queries": Job(
+        _retrieval, 100, [(1024, 128), (2**20, 128)]
+    ),
+    "The graphs of 16 clouds of 4096 points": Job(_graph, 20, [(16, 4096, 3)]),
+}
+
+
+def measure() -> Iterator[dict[str, Any]]:
+    """Our calls are a user's, with no `implementation`."""
+    for name, job in JOBS.items():
+        for dtype in DTYPES:
+            arrays = job.arrays(dtype)
+            plain, way = rivals.fastest(job.run, *arrays)
+            times = {PLAIN: plain, OURS: timing.of(partial(job.run, jax_topk), *arrays)}
+            yield {"case": name, "dtype": dtype, "times": times, "way": way}
