@@ -119,13 +119,12 @@ def main() -> None:
         measure(options.sections, options.json, options.seed, options.calls)
     if options.only != "build":
         results = earlier.upgraded(json.loads(options.json.read_text()))
-        tables = report.markdown(results)
-        print(tables)
+        print(report.markdown(results))
         if options.docs:
             from benchmarks import plot
 
             docs = Path(__file__).parents[1] / "docs"
-            (docs / "results.md").write_text(tables)
+            (docs / "results.md").write_text(report.markdown(results, for_docs=True))
             plot.draw(results, docs / "leads.svg")
 
 

@@ -10,9 +10,12 @@ import jax_topk
 ROOT = Path(__file__).parents[1]
 
 
+def _blocks(page: Path) -> list[str]:
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
 def python_of(page: Path) -> str:
-    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    return "\n".join(blocks)
+    return "\n".join(_blocks(page))
 
 
 @cache
@@ -24,7 +27,8 @@ def recipes(with_flax: bool = False) -> dict[str, Any]:
 def recipes_on(library: Any, with_flax: bool = False) -> dict[str, Any]:
     """The same, calling another library in place of jax_topk."""
     names: dict[str, Any] = {"__name__": "recipes"}
-    code = python_of(ROOT / "docs" / "recipes.md")
-    exec(code if with_flax else code.partition("from flax")[0], names)
+    for block in _blocks(ROOT / "docs" / "recipes.md"):
+        if with_flax or "from flax" not in block:
+            exec(block, names)
     names["jax_topk"] = library
     return names

@@ -198,7 +198,7 @@ def _against(peer: str, points: Sequence[Point]) -> str:
         peer: lambda p: _micros(time(p, peer)),
         "Lead": lambda p: _ratio(lead(p, peers=[peer])),
     }
-    return f"{_leads([lead(p, peers=[peer]) for p in points])}\n\n{_by_case(points, columns)}"
+    return _by_case(points, columns)
 
 
 def _steps(results: Results) -> str:
@@ -231,13 +231,7 @@ def _indexers(points: Sequence[Point]) -> str:
         [pair[0]["family"], Shape(*pair[0]["shape"]), *(_both(pair, c) for c in columns.values())]
         for pair in _pairs(points)
     ]
-    leads = [lead(point, peers=UNSORTED_PEERS) for point in points]
-    return f"{_leads(leads)}\n\n" + _table(["Family", "Rows × N, k", *columns], rows)
-
-
-def _leads(leads: Sequence[float]) -> str:
-    mean, least = _ratio(geometric_mean(leads)), _ratio(min(leads))
-    return f"The lead is {mean} in geometric mean, and {least} at least."
+    return _table(["Family", "Rows × N, k", *columns], rows)
 
 
 def _side_by_side(points: Sequence[Point]) -> str:
@@ -284,7 +278,7 @@ def _cliffs(points: Sequence[Point]) -> str:
     return f"Of {len(points)} calls, {over} are over a limit. These are the worst.\n\n{table}"
 
 
-def markdown(results: Results) -> str:
+def markdown(results: Results, for_docs: bool = False) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
 
     def forward(section: str) -> Callable[[], str]:
@@ -338,5 +332,13 @@ def markdown(results: Results) -> str:
         "*Lead* is the fastest peer's time over ours, and losses are bold. "
         "[Performance](performance.md) has the method."
     )
+    if for_docs:
+        sections = [
+            it for it in sections if it[0] not in ("off-grid", "export") and it[1] != "Backward"
+        ]
+        introduction += (
+            "\nThe command itself prints these tables and three more: the backward at each point, "
+            "further shapes, and exports."
+        )
     parts = [f"## {title}\n\n{write()}" for key, title, write in sections if key in results]
     return "\n\n".join([introduction, *parts]) + "\n"

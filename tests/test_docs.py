@@ -9,7 +9,10 @@ from benchmarks.pages import ROOT, python_of
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 PRINTING = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("api", "mask", "nearest", "route", "sampling", "migrating")),
+    *(
+        f"docs/{name}.md"
+        for name in ("api", "mask", "nearest", "route", "sampling", "shared", "migrating")
+    ),
 ]
 
 
@@ -27,10 +30,16 @@ def test_no_other_page_has_code_that_is_not_run():
     assert with_code == {*PRINTING, "docs/recipes.md"}
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (name, anchor)
 
 
 def test_the_readme_repeats_the_summary_of_the_results():

@@ -53,3 +53,10 @@ def test_whole_jobs_and_a_search_that_no_peer_can_hold():
     searches += [{"case": "B", "times": {OURS: 5.0}}] * 2
     text = report.markdown({**RUN, "search": searches})
     assert "| 8.0 / 8.0 | 2.00× / 2.00× |\n| B | 5.0 / 5.0 | – | – | – |" in text
+
+
+def test_the_docs_leave_out_the_tables_that_only_a_maintainer_reads():
+    points = [{"case": "A", "times": {"Direct": 1.0, "Exported": 2.0}}] * 2
+    results = {**RUN, "export": points, "plain": points}
+    counts = [report.markdown(results, it).count("| A |") for it in (False, True)]
+    assert counts == [2, 1]
