@@ -1,5 +1,6 @@
 """Where the tests run: in plain JAX on the CPU, on the emulator, and on a GPU if there is one."""
 
+import gc
 import os
 from functools import partial
 
@@ -15,6 +16,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 # The strict modes only add errors, so what passes with them passes without.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+gc.set_threshold(50_000)  # Tracing makes millions of objects, and Python's default is 700.
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 

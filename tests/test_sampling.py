@@ -75,11 +75,11 @@ def test_the_log_probability_is_among_the_kept_vllm_49577(implementation, n):
 def test_a_static_temperature_of_zero_gives_what_a_traced_one_does(implementation, n):
     x, options = inputs.rows(16, n, "bfloat16"), {"top_k": 5, "implementation": implementation}
 
-    def greedy(temperature):
+    def greedy(x, temperature):
         drawn = jax_topk.sample(KEY, x, temperature=temperature, logprobs=True, **options)
         return jax_topk.threshold(x, temperature=temperature, **options).astype("float32"), *drawn
 
-    np.testing.assert_array_equal(greedy(0), jax.jit(greedy)(0.0))
+    np.testing.assert_array_equal(greedy(x, 0), jax.jit(greedy)(x, 0.0))
 
 
 def test_a_k_for_each_row_vllm_14301(implementation):
@@ -132,7 +132,7 @@ def test_draws_follow_the_kept_probabilities(implementation, n, settings):
     """The same draws must not pass for a slightly different temperature."""
     on_gpu = implementation == "cuda"
     if n > 300 and not on_gpu:
-        n //= 16
+        n //= 32
     draws, error = (2**18, 1.03) if on_gpu else (2**15, 1.07)
     x, batch = 3 * inputs.normal(n), min(draws, 2**12)
     options = {name: it for name, it in settings._asdict().items() if it is not None}

@@ -35,7 +35,7 @@ def force(monkeypatch):
 
 @pytest.mark.parametrize("dtype", inputs.DTYPES)
 def test_every_path_gives_the_same_tokens(force, dtype, kernels):
-    rows, n = (256, 151936) if kernels == "gpu" else (16, 40003)
+    rows, n = (256, 151936) if kernels == "gpu" else (16, 20003)
     x = inputs.rows(rows, n, dtype, kinds=(*inputs.KINDS, *["normal"] * 3 * (kernels == "gpu")))
     given = samplers.settings(rows, n, seed=len(dtype))
     force(1, lists=False)

@@ -25,7 +25,18 @@ struct Operand {
   bool negated;    // Of a predicate.
 };
 
+// What an instruction does, if it has no formula. Names are too slow to compare while running.
+enum class Kind { kBranch, kReturn, kBarrier, kCollective, kTiles, kUnpack, kMemory };
+
+inline Kind KindOf(const std::string& name) {
+  if (name == "bra" || name == "ret") return name == "bra" ? Kind::kBranch : Kind::kReturn;
+  if (name == "shfl" || name == "vote" || name == "redux") return Kind::kCollective;
+  if (name.rfind("bar", 0) == 0) return Kind::kBarrier;
+  return name == "mma" ? Kind::kTiles : name == "mov" ? Kind::kUnpack : Kind::kMemory;
+}
+
 struct Instruction {
+  Kind kind;
   std::string text;
   std::vector<std::string> parts;  // Of the dotted name.
   std::vector<Operand> operands;   // A vector's registers count one by one.
@@ -87,8 +98,11 @@ struct Code {
         it.operands.push_back(ReadOperand(token));
       }
     }
-    it.is_global = it.Has("global"), it.is_read_only = it.Has("nc");
-    if (!it.parts.empty()) instructions.push_back(it);
+    if (it.parts.empty()) return;
+    it.kind = KindOf(it.parts[0]);
+    it.is_global = it.Has("global") && it.parts[0] != "cp";  // A copy's first address is shared.
+    it.is_read_only = it.Has("nc");
+    instructions.push_back(it);
   }
 
   explicit Code(const std::string& path) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <numeric>
+#include <optional>
 
 #include "arithmetic.h"
 #include "memory.h"
@@ -17,6 +18,22 @@ inline thread_local bool reversed;
 #define FOR_LANES(mask)                     \
   for (int lane = 0; lane < kLanes; ++lane) \
     if ((mask) >> lane & 1)
+
+// The operation of a reduction or an atomic.
+struct Combiner {
+  Type type;
+  bool is_min, is_max, is_add;
+
+  Combiner(std::string_view how, const std::string& type_name)
+      : type(type_name), is_min(how == "min"), is_max(how == "max"), is_add(how == "add") {
+    if (!is_min && !is_max && !is_add && how != "or") Fail("unknown reduction");
+  }
+
+  Word operator()(Word a, Word b) const {
+    if (is_min || is_max) return type.Cut((type(a) < type(b)) == is_min ? a : b);
+    return type.Cut(is_add ? a + b : a | b);
+  }
+};
 
 struct Warp {
   const Code& code;
@@ -42,8 +59,7 @@ struct Warp {
       for (int place : places) stop = place > at ? std::min(stop, place) : stop;
       try {
         int first = at;
-        for (; at < stop && code.instructions[at].formula; ++at)
-          Compute(code.instructions[at], active);
+        while (at < stop && RunsInLine(code.instructions[at], active)) ++at;
         FOR_LANES (active) places[lane] = at;
         after = at > first || Step(code.instructions[at], active) ? -1 : at;
       } catch (const std::runtime_error& error) {
@@ -75,32 +91,47 @@ struct Warp {
     }
   }
 
-  // False if the instruction must wait for more lanes.
-  bool Step(const Instruction& it, uint32_t active) {
-    const std::vector<Operand>& operands = it.operands;
-    uint32_t mask = Guarded(it, active);
-    std::string_view name = it.parts[0];
-    if (name == "bra" || name == "ret") {
-      FOR_LANES (mask) places[lane] = name == "ret" ? kExited : Read(operands[0], lane);
-      active &= ~mask;
-    } else if (name == "shfl" || name == "vote" || name == "redux" || name.rfind("bar", 0) == 0) {
-      if (~active) return false;
-      name[0] == 'b' ? Barrier(it) : AcrossLanes(it);
-    } else if (name == "mma") {
-      if (~active) return false;
+  // Runs an instruction after which the same lanes go on to the next one, or else returns false.
+  bool RunsInLine(const Instruction& it, uint32_t active) {
+    if (it.formula) {
+      Compute(it, active);
+    } else if (it.kind == Kind::kMemory) {
+      if (!it.operands.empty()) Memory(it, Guarded(it, active));
+    } else if (it.kind == Kind::kUnpack) {
+      Unpack(it, Guarded(it, active));
+    } else if (it.kind == Kind::kCollective && !~active) {
+      AcrossLanes(it);
+    } else if (it.kind == Kind::kTiles && !~active) {
       MultiplyTiles(it);
-    } else if (name == "mov") {
-      int half = Type(it.parts.back()).bits / 2;
-      FOR_LANES (mask) {
-        Word whole = Read(operands[2], lane);
-        for (int i : {0, 1})
-          registers[operands[i].slot][lane] = (whole >> i * half) % (Word(1) << half);
-      }
-    } else if (!operands.empty()) {
-      Memory(it, mask);
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  // A branch or a barrier. False if the instruction must wait for more lanes.
+  bool Step(const Instruction& it, uint32_t active) {
+    if (it.kind == Kind::kBranch || it.kind == Kind::kReturn) {
+      uint32_t mask = Guarded(it, active);
+      FOR_LANES (mask)
+        places[lane] = it.kind == Kind::kReturn ? kExited : Read(it.operands[0], lane);
+      active &= ~mask;
+    } else if (~active) {
+      return false;
+    } else {
+      Barrier(it);
     }
     FOR_LANES (active) ++places[lane];
     return true;
+  }
+
+  void Unpack(const Instruction& it, uint32_t mask) {
+    int half = Type(it.parts.back()).bits / 2;
+    FOR_LANES (mask) {
+      Word whole = Read(it.operands[2], lane);
+      for (int i : {0, 1})
+        registers[it.operands[i].slot][lane] = (whole >> i * half) % (Word(1) << half);
+    }
   }
 
   void Barrier(const Instruction& it) {
@@ -129,7 +160,8 @@ struct Warp {
       results.fill(mode == "ballot" ? votes : mode == "any" ? votes != 0 : votes == ~0u);
     } else {
       Word total = values[0];
-      FOR_LANES (~1u) total = Combine(it, mode, total, values[lane]);
+      Combiner combine(mode, it.parts.back());
+      FOR_LANES (~1u) total = combine(total, values[lane]);
       results.fill(total);
     }
   }
@@ -163,30 +195,26 @@ struct Warp {
     }
   }
 
-  static Word Combine(const Instruction& it, const std::string& how, Word a, Word b) {
-    Type type(it.parts.back());
-    if (how == "min" || how == "max")
-      return type.Cut((type(a) < type(b)) == (how == "min") ? a : b);
-    if (how != "add" && how != "or") Fail("unknown reduction");
-    return type.Cut(how == "add" ? a + b : a | b);
-  }
-
   char* At(const Instruction& it, Word address, size_t size, Access access) {
     GlobalUse use = access != kRead ? kWritten : it.is_read_only ? kReadOnly : kCoherent;
-    if (it.is_global && it.parts[0] != "cp") return GlobalAt(address, size, use);
+    if (it.is_global) return GlobalAt(address, size, use);
     size_t owner = uint32_t(address) >> 24;
     if (owner >= blocks.size()) Fail("shared access out of bounds");
     return blocks[owner].At(address, size, access, int(owner) == rank ? index : -1);
   }
 
   void Memory(const Instruction& it, uint32_t mask) {
+    if (!mask) return;
     std::string_view name = it.parts[0];
     const std::vector<Operand>& operands = it.operands;
     bool is_atom = name == "atom", is_load = name == "ld", is_store = name == "st";
     size_t count = operands.size() - 1,
            size = name == "cp" || name == "prefetch" ? 1 : Type(it.parts.back()).bits / 8;
+    std::optional<Combiner> combine;
+    if (is_atom || name == "red") combine.emplace(it.parts.end()[-2], it.parts.back());
+    bool forwards = reversed;
     for (int turn = 0; turn < kLanes; ++turn) {
-      int lane = reversed ? turn : kLanes - 1 - turn;
+      int lane = forwards ? turn : kLanes - 1 - turn;
       auto in = [&](size_t i) { return Read(operands[i], lane); };
       if (!(mask >> lane & 1)) continue;
       if (is_load) {
@@ -199,11 +227,11 @@ struct Warp {
         for (size_t i = 0; i < count; ++i) {
           std::memcpy(place + i * size, &registers[operands[i + 1].slot][lane], size);
         }
-      } else if (name == "red" || is_atom) {
+      } else if (combine) {
         char* place = At(it, in(is_atom), size, kAtomic);
         Word old = 0;
         std::memcpy(&old, place, size);
-        Word updated = Combine(it, it.parts.end()[-2], old, in(count));
+        Word updated = (*combine)(old, in(count));
         std::memcpy(place, &updated, size);
         if (is_atom) registers[operands[0].slot][lane] = old;
       } else if (name == "cp") {
