@@ -193,6 +193,11 @@ def test_a_bad_row_spoils_no_gradient(nearest):
     assert [it.tolist() for it in found] == [[[2, 0], [0, 0]], [[-2, 0], [0, 0]]]
 
 
+def test_a_hunt_for_nans_finds_none_of_ours():
+    with jax.disable_jit(), jax.debug_nans():
+        points.check(*points.make("normal", 9, 99, 12), 2, "l2", None)
+
+
 def test_a_checkpoint_can_save_the_search():
     def launches(policy):
         def loss(*arrays):

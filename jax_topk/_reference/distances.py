@@ -37,7 +37,7 @@ def scores(metric: str, queries: Array, vectors: Array) -> Array:
         term = jnp.square(term) if metric == "l2" else term
         # A compiler may fuse a product into the sum for only some vectors, and copies would then
         # not tie. It cannot do so through a selection.
-        return jnp.where(jnp.isnan(term), jnp.nan, term)
+        return jnp.where(jnp.isnan(term), -term, term)
 
     d = vectors.shape[-1]
     if d > MOST_DIFFERENCED:

@@ -77,6 +77,19 @@ def test_sharded_clouds_stay_local(search, arrays, kind, may_gather):
 
 
 @pytest.mark.parametrize(
+    "specs", [(P("model"), P()), (P("model", "data"), P()), (P("model"), P("data"))], ids=str
+)
+def test_vmap_over_an_explicit_axis_of_the_queries_alone(search, arrays, specs):
+    run, arrays = (
+        with_gradients(jax.vmap(search, (0, None))),
+        [arrays[0][:64].reshape(4, -1, D), arrays[1]],
+    )
+    expected = run(*arrays)
+    with points.small_tiles(2**7, 1024):
+        assert_trees_close(on_mesh(run, AxisType.Explicit, specs, arrays)[0], expected)
+
+
+@pytest.mark.parametrize(
     "specs",
     [
         (P(), P(BOTH)),

@@ -81,7 +81,10 @@ def _scored_again(
     metric: str, queries: Array, indices: Array, finite: Array, vectors: Array
 ) -> Array:
     """A score that is not finite counts as a constant, so a bad row spoils no other's gradient."""
-    pair = queries[..., None, :], distances.take(vectors, indices)
+    take, rows = distances.take, sharding.on_mesh_of(indices)
+    if rows.mesh.explicit_axes:  # A `vmap` may yet split the queries, which a bare gather refuses.
+        take = jax.sharding.auto_axes(take, axes=rows.mesh.explicit_axes, out_sharding=rows)
+    pair = queries[..., None, :], take(vectors, indices)
     return distances.scores(metric, *(jnp.where(finite[..., None], it, 0) for it in pair))
 
 
