@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -133,6 +134,8 @@ class Operation:
             return self.kernels(options, partial(launch, ctx, self.shared), **_named(names, arrays))
 
         def in_plain_jax(*arrays: Array) -> Arrays:
+            if all(0 in aval.shape for aval in ctx.avals_out):  # No `shard_map` takes such rows.
+                return [jnp.zeros(aval.shape, aval.dtype) for aval in ctx.avals_out]
             return list(self.plain(options, platform, **_named(names, arrays)))
 
         if self.kernels and _wants_kernels(options.dispatch.implementation, platform, ctx):

@@ -53,8 +53,6 @@ def _problem(
 
 def _plainly(options: Search, platform: str | None, **operands: Array) -> Arrays:
     queries, vectors = operands["queries"], operands["vectors"]
-    if 0 in (options.k, *queries.shape):
-        return options.blank(queries)
     return _Searcher(options, plans.by_xla(_problem(options, platform, queries, vectors)))(
         **operands
     )
