@@ -33,6 +33,14 @@ def fetch_rows(array: Array, rows: Any) -> Any:
     return picked.view(torch.uint8).cpu().numpy().view(array.dtype)
 
 
+def expected_indices(x: Array, k: int) -> Any:
+    """By torch's stable sort, of integers that are in the floats' total order."""
+    integer = {2: torch.int16, 4: torch.int32}[x.itemsize]
+    bits = torch.from_dlpack(x.block_until_ready()).view(integer)
+    keys = torch.where(bits < 0, bits ^ torch.iinfo(integer).max, bits)
+    return keys.sort(descending=True, stable=True).indices[:, :k].int()
+
+
 def _jax_jobs(shape: Shape, dtype: str, backward: bool) -> dict[str, tuple[Any, ...]]:
     x = workloads.input_type(shape, dtype)
     k = shape.k
@@ -53,8 +61,8 @@ def _torch_topk(x: Any, k: int) -> None:
     torch.cuda.synchronize()
 
 
-def _runs(call: Callable[[], Any]) -> bool:
-    """XLA's unstable top-k exhausts its fixed scratch on very many rows."""
+def runs(call: Callable[[], Any]) -> bool:
+    """XLA's fast top-k, the default from jax 0.12, exhausts its fixed scratch on very many rows."""
     try:
         jax.block_until_ready(call())
     except jax.errors.JaxRuntimeError as error:
@@ -87,9 +95,8 @@ def _forward(shape: Shape, dtype: str, compiled: Mapping[str, Any]) -> tuple[Any
     host = workloads.host_normal(shape.rows, shape.n, dtype)[rows]
     values, indices = (fetch_rows(array, rows) for array in result)
     oracle.check_forward(host, shape.k, (values, indices), with_softmax=True)
-    expected = jax.block_until_ready(compiled["lax.top_k"](x))[1]
-    if not torch.equal(torch.from_dlpack(result[1]), torch.from_dlpack(expected)):
-        raise RuntimeError(f"the indices differ from lax.top_k's on {dtype} {shape}")
+    if not torch.equal(torch.from_dlpack(result[1]), expected_indices(x, shape.k)):
+        raise RuntimeError(f"wrong indices for {dtype} {shape}")
 
     tensors = [torch.from_dlpack(x), *(torch.empty_like(torch.from_dlpack(a)) for a in result)]
     peers = {
@@ -100,8 +107,7 @@ def _forward(shape: Shape, dtype: str, compiled: Mapping[str, Any]) -> tuple[Any
     for name, call in peers.items():
         _check_peer(name, call, tensors[2], result[1])
     calls = {name: partial(run, x) for name, run in compiled.items() if "backward" not in name}
-    if "lax unstable" in calls and not _runs(calls["lax unstable"]):
-        del calls["lax unstable"]
+    calls = {name: call for name, call in calls.items() if runs(call)}
     return result, _measure_all(
         {**calls, "torch": partial(_torch_topk, tensors[0], shape.k), **peers}
     )

@@ -21,6 +21,7 @@ from benchmarks.summary import (
     limit,
     sampling_lead,
     time,
+    with_peers,
 )
 
 _WORST_SHOWN = 15
@@ -55,7 +56,7 @@ def _times(results: Results, points: Sequence[Point], way: str) -> str:
         "Limit": lambda p: _micros(limit(results, p, way)),
         **{name: (lambda p, name=name: _micros(time(p, name, way))) for name in names},
         "Efficiency": lambda p: f"{efficiency(results, p, way=way):.0%}",
-        "Lead": lambda p: _ratio(lead(p, way)),
+        "Lead": lambda p: _ratio(lead(p, way)) if with_peers([p], PEERS[way], way) else "–",
     }
     rows = [
         [pair[0]["family"], Shape(*pair[0]["shape"]), *(_both(pair, c) for c in columns.values())]
@@ -73,10 +74,11 @@ def _summary(results: Results) -> str:
         row = [family]
         for way, baseline in (("forward", "lax.top_k"), ("backward", "XLA")):
             leads = [lead(p, way) for p in members]
+            over = [lead(p, way, [baseline]) for p in with_peers(members, [baseline], way)]
             row += [
                 f"{geometric_mean(efficiency(results, p, way=way) for p in members):.1%}",
                 f"{_ratio(geometric_mean(leads))} ({_ratio(min(leads))})",
-                f"{geometric_mean(lead(p, way, [baseline]) for p in members):.1f}×",
+                f"{geometric_mean(over):.1f}×" if over else "–",
             ]
         rows.append(row)
     header = ["Forward efficiency", "Lead (least)", "Over `lax.top_k`"]
@@ -129,14 +131,16 @@ def _data(results: Results) -> str:
 
         return show
 
+    def least_lead(point: Point) -> str:
+        leads = [theirs / point["times"][kind] for kind, theirs in point["lax.top_k"].items()]
+        return _ratio(min(leads)) if leads else "–"
+
     columns: dict[str, Callable[[Point], str]] = {
         "Normal rows": lambda p: _micros(p["times"]["normal"]),
         "The costliest kind": worst("times"),
         "Unsorted, normal rows": lambda p: _micros(p["unsorted"]["normal"]),
         "Unsorted, the costliest kind": worst("unsorted"),
-        "Least lead over `lax.top_k`": lambda p: _ratio(
-            min(p["lax.top_k"][kind] / ours for kind, ours in p["times"].items())
-        ),
+        "Least lead over `lax.top_k`": least_lead,
     }
     kinds = ", ".join(results["data"][0]["times"])
     return f"The kinds are: {kinds}.\n\n{_by_case(results['data'], columns)}"

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from benchmarks import timing
+from benchmarks import timing, workloads
 
 TopK = Callable[[Array, int], Any]
 HAS_UNSTABLE = "is_stable" in inspect.signature(lax.top_k).parameters
@@ -93,10 +93,11 @@ WAYS = {
 
 def fastest(job: Callable[..., Any], *arrays: Array) -> tuple[float, str]:
     """The least time of `job(library, *arrays)` in plain JAX, and the way that took it."""
+    jobs = {name: (partial(job, library), *arrays) for name, library in WAYS.items()}
     times = []
-    for name, library in WAYS.items():
+    for name, run in workloads.compile_all(jobs, optional=jobs).items():
         try:
-            times.append((timing.of(partial(job, library), *arrays), name))
+            times.append((timing.measure(partial(run, *arrays)).summed, name))
         except jax.errors.JaxRuntimeError:  # XLA's fast selection refuses some shapes.
             continue
     return min(times)

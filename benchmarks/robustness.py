@@ -12,7 +12,7 @@ from jax import Array, lax
 import jax_topk
 from benchmarks import timing, workloads
 from benchmarks.grid import DTYPES, Shape
-from benchmarks.points import ours
+from benchmarks.points import expected_indices, ours, runs
 
 
 def _remake(kind: Array, x: Array, k: int, dtype: str) -> Array:
@@ -27,14 +27,15 @@ def _selections(shape: Shape, dtype: str) -> dict[str, tuple[Any, ...]]:
     return {name: (partial(select, k=shape.k), x) for name, select in selects.items()}
 
 
-def _checked_times(runs: dict[str, Any], x: Array) -> dict[str, Any]:
-    found = {
-        name: torch.from_dlpack(jax.block_until_ready(run(x))[1]) for name, run in runs.items()
-    }
-    sets = (found[name].sort().values for name in ("unsorted", "lax.top_k"))
-    if not (torch.equal(found["jax_topk"], found["lax.top_k"]) and torch.equal(*sets)):
-        raise RuntimeError(f"the indices differ from lax.top_k's on {x.dtype} {x.shape}")
-    return {name: timing.measure(partial(run, x), 5)._asdict() for name, run in runs.items()}
+def _checked_times(compiled: dict[str, Any], x: Array, k: int) -> dict[str, Any]:
+    calls = {name: partial(it, x) for name, it in compiled.items()}
+    ordered, unsorted = (
+        torch.from_dlpack(calls[name]()[1].block_until_ready()) for name in ("jax_topk", "unsorted")
+    )
+    is_same_set = torch.equal(ordered.sort().values, unsorted.sort().values)
+    if not (is_same_set and torch.equal(ordered, expected_indices(x, k))):
+        raise RuntimeError(f"wrong indices for {x.dtype} {x.shape}")
+    return {name: timing.measure(call, 5)._asdict() for name, call in calls.items() if runs(call)}
 
 
 def _compiled(shapes: Iterable[Shape]) -> Iterator[tuple[Shape, str, dict[str, Any]]]:
@@ -46,8 +47,8 @@ def _compiled(shapes: Iterable[Shape]) -> Iterator[tuple[Shape, str, dict[str, A
 
 def by_shape(families: Mapping[str, Sequence[Shape]]) -> Iterator[dict[str, Any]]:
     for family, shapes in families.items():
-        for shape, dtype, runs in _compiled(shapes):
-            times = _checked_times(runs, workloads.normal(shape.rows, shape.n, dtype))
+        for shape, dtype, compiled in _compiled(shapes):
+            times = _checked_times(compiled, workloads.normal(shape.rows, shape.n, dtype), shape.k)
             yield {"family": family, "shape": shape, "dtype": dtype, "forward": times}
 
 
@@ -62,14 +63,17 @@ def by_data(shapes: Sequence[Shape]) -> Iterator[dict[str, Any]]:
             for shape, dtype in itertools.product(shapes, DTYPES)
         }
     )
-    for shape, dtype, runs in _compiled(shapes):
+    for shape, dtype, compiled in _compiled(shapes):
         make = makers[shape, dtype]
         normal = workloads.normal(shape.rows, shape.n, "float32")
         kinds = {
-            kind: _checked_times(runs, make(i, normal))
+            kind: _checked_times(compiled, make(i, normal), shape.k)
             for i, kind in enumerate(workloads.DATA_KINDS)
         }
-        times = {name: {kind: it[name]["summed"] for kind, it in kinds.items()} for name in runs}
+        times = {
+            name: {kind: it[name]["summed"] for kind, it in kinds.items() if name in it}
+            for name in compiled
+        }
         yield {"shape": shape, "dtype": dtype, "times": times.pop("jax_topk"), **times}
 
 
@@ -81,14 +85,14 @@ def by_size(shapes: Sequence[Shape]) -> Iterator[dict[str, Any]]:
             "length": (rows, 10 * n, k),
             "k": (rows, n, 10 * k),
         }
-        runs = {}
+        results = {}
         for name, size in sizes.items():
             x = workloads.normal(*size[:2], dtype)
             select = partial(jax_topk.topk, k=size[2], sorted=ordered, implementation="cuda")
             run: Any = jax.jit(select).lower(x).compile()
-            runs[name] = {
+            results[name] = {
                 "time": timing.measure(partial(run, x)).summed,
                 "input_bytes": x.nbytes,
                 "scratch_bytes": run.memory_analysis().temp_size_in_bytes,
             }
-        yield {"shape": (rows, n, k), "sorted": ordered, "dtype": dtype, "runs": runs}
+        yield {"shape": (rows, n, k), "sorted": ordered, "dtype": dtype, "runs": results}

@@ -40,6 +40,11 @@ def lead(point: Point, way: str = "forward", peers: Sequence[str] = ()) -> float
     return min(filter(None, times)) / point[way][OURS]["summed"]
 
 
+def with_peers(points: Sequence[Point], peers: Sequence[str], way: str = "forward") -> list[Point]:
+    """The points at which any of these ran."""
+    return [point for point in points if any(name in point[way] for name in peers)]
+
+
 def sampling_lead(point: Point) -> float:
     return point["FlashInfer"] / point["sample"]["top-p"]["summed"]
 

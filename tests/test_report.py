@@ -60,3 +60,13 @@ def test_the_docs_leave_out_the_tables_that_only_a_maintainer_reads():
     results = {**RUN, "export": points, "plain": points}
     counts = [report.markdown(results, it).count("| A |") for it in (False, True)]
     assert counts == [2, 1]
+
+
+def test_the_points_at_which_lax_top_k_fails_still_print():
+    point = {"family": "tiny", "shape": [4, 8, 2], "dtype": "float32"}
+    kinds = {"normal": 5.0}
+    text = tables(
+        data={**point, "times": kinds, "unsorted": kinds, "lax.top_k": {}},
+        **{"off-grid": {**point, "forward": {OURS: {"summed": 4.0}}}},
+    )
+    assert "1.00× (normal) | – |\n" in text and "| 4.0 / 4.0 | 0% / 0% | – |\n" in text
