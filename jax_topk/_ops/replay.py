@@ -1,5 +1,8 @@
 """`route` with given experts: `pick` and then plain JAX, whose gradient ends in `scatter`."""
 
+from functools import partial, reduce
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -24,12 +27,31 @@ def weights(options: Routing, logits: Array, experts: Array) -> Array:
 
 
 def _logits_of(options: Routing, logits: Array, experts: Array) -> Array:
-    """In float32. `scatter` needs distinct indices, so a repeated expert is picked only once."""
+    """In float32."""
     if experts.shape[-1] > _MOST_COMPARED:
         return plain.gather(logits.astype(jnp.float32), experts, gaps=True)
+    return _pick_with_repeats(Dense(logits.shape[-1], options.dispatch, gaps=True), logits, experts)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _pick_with_repeats(dense: Dense, logits: Array, experts: Array) -> Array:
+    return pick(dense, dense=logits, indices=experts)[0].astype(jnp.float32)
+
+
+@_pick_with_repeats.defjvp
+def _pick_each_once(
+    dense: Dense, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    """The tangent's transpose is a `scatter`, which needs distinct indices."""
+    _, experts = primals
+    (once,) = pick(dense, dense=tangents[0], indices=jnp.where(_is_repeat(experts), -1, experts))
     same = experts[..., None] == experts[..., None, :]
+    tangent = jnp.where(same, once[..., None, :].astype(jnp.float32), 0).sum(axis=-1)
+    return _pick_with_repeats(dense, *primals), tangent
+
+
+def _is_repeat(experts: Array) -> Array:
+    """Column by column, because XLA would give a reduction a launch of its own."""
     places = plain.places_in_row(experts)
-    is_repeat = (same & (places[..., None] > places[..., None, :])).any(axis=-1)
-    dense = Dense(logits.shape[-1], options.dispatch, gaps=True)
-    (once,) = pick(dense, dense=logits, indices=jnp.where(is_repeat, -1, experts))
-    return jnp.where(same, once[..., None, :].astype(jnp.float32), 0).sum(axis=-1)
+    repeats = [(experts == experts[..., i, None]) & (places > i) for i in range(experts.shape[-1])]
+    return reduce(jnp.logical_or, repeats)
