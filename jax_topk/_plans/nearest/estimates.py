@@ -21,6 +21,7 @@ _WRITTEN, _RANKED = 4 * _BYTE, 5 * _BYTE  # A key.
 _FOLDED_TERM, _TERM = 0.42e-6, 0.65e-6  # Of a direct score.
 _WARP_SUM, _LEAST_WARP_SUM = 60e-6, 32  # From that d on, XLA gives an unfolded score a warp.
 _PRODUCT_TERM = {16: 0.003e-6, 32: 0.043e-6}  # In XLA's product, by the bits of its operands.
+_LEAST_TERMS = 1024  # Of each row on the longer side of that product, which pads to whole tiles.
 _KERNEL_PAIR = 0.09e-6
 _KERNEL_TERM = {"products": 0.0042e-6, "differences": 0.1e-6}
 
@@ -85,7 +86,9 @@ def _product_time(problem: Problem, method: Method) -> float:
     term = 3 * _PRODUCT_TERM[16] if method.splits else _PRODUCT_TERM[problem.bits]
     reading = _pass_time(problem) * (1.5 if method.splits else problem.bits // 16)
     key = _WRITTEN * (2 if method.copies_keys(problem) else 1) + _RANKED
-    return max(problem.pairs * problem.d * term, reading) + problem.pairs * key
+    shorter, longer = sorted((problem.queries, problem.n))
+    terms = problem.clouds * longer * max(shorter * problem.d, _LEAST_TERMS)
+    return max(terms * term, reading) + problem.pairs * key
 
 
 def _kernel_time(problem: Problem, method: Method, kernel: Kernel) -> float:
