@@ -86,6 +86,7 @@ def measure(sections: Sequence[str], path: Path, seed: int = 0, calls: int = _HU
         "card": jax.devices()[0].device_kind,
         "versions": {name: metadata.version(name) for name in ("jax", "torch")},
         "copy_bandwidth": points.copy_bandwidth(),
+        "seed": seed,
     }
     path.parent.mkdir(parents=True, exist_ok=True)
     for section in sections:

@@ -271,7 +271,7 @@ def _searches(points: Sequence[Point]) -> str:
     return f"A call is queries × N × d, k.\n\n{_by_case(points, columns)}"
 
 
-def _cliffs(points: Sequence[Point]) -> str:
+def _cliffs(points: Sequence[Point], seed: int) -> str:
     ranked = sorted(((*limits.worst(p["times"]), p) for p in points), key=lambda it: -it[0])
     rows = [
         [p["case"], _micros(p["times"][OURS]), beside, _micros(p["times"][beside]), f"{share:.2f}"]
@@ -279,7 +279,8 @@ def _cliffs(points: Sequence[Point]) -> str:
     ]
     over = sum(share > 1 for share, *_ in ranked)
     table = _table(["Call", OURS, "Beside", "Its time", "Share of the limit"], rows)
-    return f"Of {len(points)} calls, {over} are over a limit. These are the worst.\n\n{table}"
+    count = f"Of {len(points)} calls with seed {seed}, {over} are over a limit."
+    return f"{count} These are the worst.\n\n{table}"
 
 
 def markdown(results: Results, for_docs: bool = False) -> str:
@@ -306,7 +307,7 @@ def markdown(results: Results, for_docs: bool = False) -> str:
         ("logprobs", "Log-probabilities", side_by_side("logprobs")),
         ("replay", "Router replay, forward plus backward", side_by_side("replay")),
         ("search", "Nearest vectors", lambda: _searches(results["search"])),
-        ("cliffs", "The cliff hunt", lambda: _cliffs(results["cliffs"])),
+        ("cliffs", "The cliff hunt", lambda: _cliffs(results["cliffs"], results["seed"])),
         (
             "grid",
             "Sorted top-k by family",

@@ -3,7 +3,7 @@
 from benchmarks import earlier, report
 from benchmarks.summary import OURS, PLAIN
 
-RUN = {"card": "A card", "versions": {"jax": "0.9.2"}, "copy_bandwidth": 4e12}
+RUN = {"card": "A card", "versions": {"jax": "0.9.2"}, "copy_bandwidth": 4e12, "seed": 7}
 
 
 def tables(**sections):
@@ -42,7 +42,7 @@ def test_the_hunt_prints_the_worst_call_first():
         {"case": "cliff", "times": {"jax_topk": 32.0, "plain JAX": 99.0, "no ranges": 10.0}},
     ]
     text = report.markdown({**RUN, "cliffs": points})
-    assert "Of 2 calls, 1 are over a limit" in text
+    assert "Of 2 calls with seed 7, 1 are over a limit" in text
     assert "| cliff | 32.0 | no ranges | 10.0 | 2.00 |\n| fine | 15.0 | plain JAX |" in text
 
 
