@@ -144,7 +144,7 @@ def exercise(tool="memcheck", share=None):
 def is_clean(tool, share):
     """Prints the outcome as soon as it is known."""
     flags = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-    flags += ["--max-connections", str(len(TOOLS) * SHARES)]  # The default is 10 ports in all.
+    flags += ["--target-processes", "application-only"]  # Following XLA's children can hang it.
     if tool != "initcheck":  # That one must see what XLA's own kernels write.
         flags += ["--kernel-name", f"kernel_substring={PREFIX}"]
     program = [sys.executable, "-m", "tests.sanitize", "--exercise", tool, str(share)]
