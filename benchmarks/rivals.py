@@ -47,7 +47,8 @@ def search(top_k: TopK, queries: Array, vectors: Array, k: int, metric: str = "l
     if metric == "dot":
         return tuple(top_k(scores, k))
     ours, theirs = (jnp.square(it.astype("float32")).sum(axis=-1) for it in (queries, vectors))
-    best, indices = top_k(scores + theirs / -2, k)  # XLA can fuse a sum into the product.
+    # Without the barrier, XLA may add this in a pass of its own, and not in the product.
+    best, indices = top_k(scores + lax.optimization_barrier(theirs / -2), k)
     return ours[:, None] - 2 * best, indices
 
 
