@@ -4,7 +4,8 @@ import ctypes
 import statistics
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,8 +44,11 @@ class _Recorder:
             ctypes.CFUNCTYPE(None, pointer, ctypes.c_uint32, pointer, size, size)(self._read),
         )
         self.call("cuptiActivityRegisterCallbacks", *self.callbacks)
+        self.switch(on=True)
+
+    def switch(self, on: bool) -> None:
         for kind in (_MEMCPY, _MEMSET, _KERNEL):
-            self.call("cuptiActivityEnable", kind)
+            self.call("cuptiActivityEnable" if on else "cuptiActivityDisable", kind)
 
     def call(self, name: str, *arguments: Any) -> None:
         if status := getattr(self.cupti, name)(*arguments):
@@ -72,6 +76,19 @@ class _Recorder:
 
 
 _recorder = cache(_Recorder)
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """For work on several threads, which can deadlock while CUPTI records.
+
+    Its callbacks wait for the GIL inside the driver, which the GIL's holder may be waiting for.
+    """
+    _recorder().switch(on=False)
+    try:
+        yield
+    finally:
+        _recorder().switch(on=True)
 
 
 def _record(call: Callable[[], Any], count: int) -> list[list[tuple[int, int, str]]]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from benchmarks import timing
 from benchmarks.grid import ELEMENTS, Shape
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._ops.topk.scatter import Dense, scatter
@@ -120,7 +121,7 @@ def compile_all(
 
     An `optional` one is left out if XLA fails on it.
     """
-    with ThreadPoolExecutor() as pool:
+    with timing.paused(), ThreadPoolExecutor() as pool:
         futures = {
             name: pool.submit(jax.jit(function).lower(*types).compile)
             for name, (function, *types) in jobs.items()
