@@ -65,6 +65,8 @@ def _partitioning(operands: Sequence[Any], results: Sequence[Any]) -> Mapping[st
     if any(jax.export.is_symbolic_dim(size) for size in batch):
         return attributes  # A sharding rule must state its sizes.
     sizes = [*batch, *(aval.shape[-1] for aval in avals)]
+    # Older jax parses these as int32. An axis of one factor splits alike whatever its stated size.
+    sizes = [size if size < 2**31 else 2**30 for size in sizes]
     names = [chr(ord("i") + i) if i < 18 else f"z_{i - 17}" for i in range(len(sizes))]
     own = names[len(batch) :]
     arrays = [

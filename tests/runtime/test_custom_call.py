@@ -50,6 +50,15 @@ def test_the_call_partitions_with_no_collective(kernels):
         reference.assert_trees_close(results, both_ways(partial(reference.topk, k=5))(x))
 
 
+@pytest.mark.parametrize("kernels", ["emulator"], indirect=True)
+@pytest.mark.parametrize("shape", [(6, 2**31), (3 * 2**30, 8)])
+def test_an_axis_past_32_bits_partitions_too(kernels, shape):
+    mesh = jax.make_mesh((6,), ("data",), (AxisType.Auto,))
+    compiled = compile_for(topk, jax.ShapeDtypeStruct(shape, "bfloat16"), mesh, P("data"))
+    assert "jax_topk_launch" in compiled.as_text() and not COLLECTIVE.findall(compiled.as_text())
+    assert {it.shard_shape((6, 5)) for it in compiled.output_shardings} == {(1, 5)}
+
+
 def sample(x):
     return jax_topk.sample(jax.random.key(0), x, top_k=30, top_p=0.9, logprobs=True)
 
