@@ -6,6 +6,7 @@ in the build cache of a checkout.
 
 import ctypes
 import os
+import platform
 from functools import cache, partial
 from pathlib import Path
 
@@ -18,17 +19,20 @@ from kernels.toolchain.bridge import LIBRARY, compiled
 from kernels.toolchain.cache import CACHE
 
 ARCHS = [arch for arch in manifest.installed().architectures if (CACHE / arch).exists()]
+# A warp's lanes become vectors. The compiler must fuse no product with a sum.
+_VECTORS = ["-march=x86-64-v3"] if platform.machine() == "x86_64" else []
+_FLAGS = (*LIBRARY, "-O3", "-ffp-contract=off", *_VECTORS)
 
 
 def _lower(op, ctx, *operands, names, options):
-    platform = "cuda" if options.dispatch.implementation == "cuda" else "cpu"
-    return op.lower(platform, ctx, *operands, names=names, options=options)
+    backend = "cuda" if options.dispatch.implementation == "cuda" else "cpu"
+    return op.lower(backend, ctx, *operands, names=names, options=options)
 
 
 @cache
 def install():
     source = Path(__file__).with_name("handlers.cc")
-    library = ctypes.CDLL(str(compiled(source, "emulator.so", (*LIBRARY, "-O3"))))
+    library = ctypes.CDLL(str(compiled(source, "emulator.so", _FLAGS)))
     archs = list(manifest.installed().architectures)
     os.environ.setdefault("FAKE_CAPABILITY", "90" if "sm_90" in archs else archs[0][3:])
     os.environ["FAKE_PTX"] = str(CACHE)

@@ -14,10 +14,10 @@ namespace emulator {
 
 template <typename Scalar>
 Formula InEachLane(Scalar scalar) {
-  return [=](const Register& a, const Register& b, const Register& c, const Register& d) {
-    Register result;
-    for (int i = 0; i < kLanes; ++i) result[i] = scalar(a[i], b[i], c[i], d[i]);
-    return result;
+  return [=](Word* out, const Word* a, const Word* b, const Word* c, const Word* d) {
+    Scalar local = scalar;  // So that the compiler knows that `out` changes none of its captures.
+#pragma GCC ivdep
+    for (int i = 0; i < kLanes; ++i) out[i] = local(a[i], b[i], c[i], d[i]);
   };
 }
 
@@ -33,7 +33,7 @@ inline Word Bits(float value) {
 
 inline float FromHalf(Word half) {
   int exponent = half >> 10 & 31, fraction = half & 1023;
-  float size = std::ldexp(exponent ? 1024 + fraction : 2 * fraction, exponent - 25);
+  float size = (exponent ? 1024 + fraction : 2 * fraction) * Float((127 + exponent - 25) << 23);
   return std::copysign(exponent < 31 ? size : fraction ? NAN : INFINITY, half & 0x8000 ? -1 : 1);
 }
 
@@ -57,29 +57,36 @@ struct Type {
         is_float(name.find('f') != name.npos) {}
 
   Word Cut(Word word) const { return word << (64 - bits) >> (64 - bits); }
-  __int128 operator()(Word word) const {
-    if (is_signed) return int64_t(word << (64 - bits)) >> (64 - bits);
-    return Cut(word);
-  }
+  Word Sign() const { return Word(is_signed) << (bits - 1); }
+  Word Extend(Word word) const { return (Cut(word) ^ Sign()) - Sign(); }
+  Word Rank(Word word) const { return Cut(word) ^ Sign(); }  // Ordered as the values are.
+  Word Min(Word a, Word b) const { return Cut(Rank(a) < Rank(b) ? a : b); }
+  Word Max(Word a, Word b) const { return Cut(Rank(a) < Rank(b) ? b : a); }
+  __int128 operator()(Word word) const { return __int128(Rank(word)) - Sign(); }
 };
 
 template <typename Value>
-bool Compare(int relation, Value a, Value b) {  // The bits stand for <, =, > and unordered.
-  return relation & (a < b ? 1 : a == b ? 2 : a > b ? 4 : 8);
+Word Compare(Word relation, Value a, Value b) {  // The bits stand for <, =, > and unordered.
+  Word less = a<b, equal = a == b, greater = a> b;
+  return relation >> (3 - 3 * less - 2 * equal - greater) & 1;
+}
+
+// A comparison may be combined with a predicate.
+template <typename Test>
+Formula Combined(const Instruction& it, Test test) {
+  Word negated = it.operands.back().negated;
+  if (it.Has("xor")) return FORMULA(test(a, b) ^ (c ^ negated));
+  if (it.Has("and")) return FORMULA(test(a, b) & (c ^ negated));
+  return it.Has("or") ? FORMULA(test(a, b) | (c ^ negated)) : FORMULA(test(a, b));
 }
 
 inline Formula Comparison(const Instruction& it, Type type) {
   static const std::map<std::string, int> relations = {{"lt", 1}, {"eq", 2}, {"le", 3}, {"gt", 4},
                                                        {"ne", 5}, {"ge", 6}, {"nu", 7}, {"na", 8}};
   int relation = relations.at(it.parts[1].substr(0, 2)) | (it.parts[1].back() == 'u' ? 8 : 0);
-  auto test = [=](Word a, Word b) {
-    return type.is_float ? Compare(relation, Float(a), Float(b))
-                         : Compare(relation, type(a), type(b));
-  };
-  Word negated = it.operands.back().negated;
-  if (it.Has("xor")) return FORMULA(test(a, b) ^ (c ^ negated));
-  if (it.Has("and")) return FORMULA(test(a, b) & (c ^ negated));
-  return it.Has("or") ? FORMULA(test(a, b) | (c ^ negated)) : FORMULA(test(a, b));
+  auto floats = [=](Word a, Word b) { return Compare(relation, Float(a), Float(b)); };
+  auto integers = [=](Word a, Word b) { return Compare(relation, type.Rank(a), type.Rank(b)); };
+  return type.is_float ? Combined(it, floats) : Combined(it, integers);
 }
 
 inline Formula Conversion(const Instruction& it, Type from) {
@@ -98,7 +105,7 @@ inline Formula Conversion(const Instruction& it, Type from) {
     return FORMULA(
         std::isnan(Float(a)) ? 0 : to.Cut(__int128(std::clamp(round(Float(a)), least, most))));
   }
-  return to.is_float || from.is_float ? nullptr : FORMULA(to.Cut(from(a)));
+  return to.is_float || from.is_float ? nullptr : FORMULA(to.Cut(from.Extend(a)));
 }
 
 inline Word Permute(Word a, Word b, Word selector) {
@@ -152,6 +159,12 @@ inline Formula FloatFormula(const Instruction& it) {
 inline Formula IntegerFormula(const Instruction& it, Type t) {
   int down = it.Has("hi") ? t.bits : 0;
   Type product = it.Has("wide") ? Type(t.bits == 16 ? "b32" : "b64") : t;
+  if (down == 64) return it.Has("mul") ? FORMULA((unsigned __int128)t(a) * t(b) >> 64) : nullptr;
+  auto times = [=](Word a, Word b) { return t.Extend(a) * t.Extend(b) >> down; };
+  auto shifted = [=](Word a, uint32_t by) {
+    Word fill = a & t.Sign() ? ~Word(0) : 0;
+    return (by < 64 ? (t.Extend(a) ^ fill) >> by : 0) ^ fill;
+  };
   bool left = it.Has("l");
   auto length = [=](Word a) { return t.Cut(a) ? 64 - __builtin_clzll(t.Cut(a)) : 0; };
   auto reverse = [=](Word a, Word result = 0) {
@@ -161,12 +174,12 @@ inline Formula IntegerFormula(const Instruction& it, Type t) {
   return std::map<std::string, Formula>{
       {"add", FORMULA(t.Cut(a + b))},
       {"sub", FORMULA(t.Cut(a - b))},
-      {"mul", FORMULA(product.Cut((unsigned __int128)t(a) * t(b) >> down))},
-      {"mad", FORMULA(product.Cut(((unsigned __int128)t(a) * t(b) >> down) + c))},
+      {"mul", FORMULA(product.Cut(times(a, b)))},
+      {"mad", FORMULA(product.Cut(times(a, b) + c))},
       {"div", FORMULA(t(b) ? t.Cut(t(a) / t(b)) : 0)},
       {"rem", FORMULA(t(b) ? t.Cut(t(a) % t(b)) : 0)},
-      {"min", FORMULA(t.Cut(std::min(t(a), t(b))))},
-      {"max", FORMULA(t.Cut(std::max(t(a), t(b))))},
+      {"min", FORMULA(t.Min(a, b))},
+      {"max", FORMULA(t.Max(a, b))},
       {"abs", FORMULA(t.Cut(std::max(t(a), -t(a))))},
       {"neg", FORMULA(t.Cut(-a))},
       {"not", FORMULA(t.Cut(~a))},
@@ -174,7 +187,7 @@ inline Formula IntegerFormula(const Instruction& it, Type t) {
       {"or", FORMULA(t.Cut(a | b))},
       {"xor", FORMULA(t.Cut(a ^ b))},
       {"shl", FORMULA(uint32_t(b) < 64 ? t.Cut(a << uint32_t(b)) : 0)},
-      {"shr", FORMULA(t.Cut(t(a) >> std::min(uint32_t(b), 64u)))},
+      {"shr", FORMULA(t.Cut(shifted(a, b)))},
       {"shf", FORMULA(t.Cut((b << 32 | t.Cut(a)) >> (left ? 32 - c % 32 : c % 32)))},
       {"bfe", FORMULA(t.Cut(t(t(a) >> b << (t.bits - c)) >> (t.bits - c)))},
       {"bfi", FORMULA(t.Cut(b ^ ((b ^ a << c) & ((Word(1) << d) - 1) << c)))},
@@ -204,7 +217,7 @@ inline Formula FormulaOf(const Instruction& it) {
   if (name == "cvt") return Conversion(it, type);
   if (kind == "s16x2") {
     auto half = [type, is_min = name == "min"](Word a, Word b) {
-      return type.Cut((type(a) < type(b)) == is_min ? a : b);
+      return is_min ? type.Min(a, b) : type.Max(a, b);
     };
     return name == "min" || name == "max" ? FORMULA(half(a, b) | half(a >> 16, b >> 16) << 16)
                                           : nullptr;

@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "grid.h"
+#include "slots.h"
 
 namespace emulator {
 
@@ -107,6 +108,7 @@ int cuModuleGetFunction(Function** function, void*, const char* symbol) {
     std::string arch = "/sm_" + std::to_string(Capability() / 10) + "0/";
     (*function)->code.reset(new Code(Setting("FAKE_PTX") + arch + (*function)->name + ".ptx"));
     for (Instruction& it : (*function)->code->instructions) it.formula = FormulaOf(it);
+    ShareSlots(*(*function)->code);
   }
   return Status(__func__);
 }

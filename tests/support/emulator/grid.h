@@ -33,32 +33,35 @@ inline void RunGrid(const Code& code, const jax_topk::LaunchConfig& config, int 
   std::fenv_t callers;
   std::fegetenv(&callers);
   std::fesetenv(FE_DFL_ENV);  // XLA's threads flush denormals, which a GPU keeps.
-  result_uses.clear();
-  size_t block_warps = code.threads / kLanes, slots = code.slots.size();
+  GlobalMemory global(global_spans, first_result);
+  auto set = [&](Register* registers, const std::string& name, auto value) {
+    auto found = code.slots.find(name);
+    if (found != code.slots.end())
+      FOR_LANES (~0u) registers[found->second][lane] = value(lane);
+  };
   Register garbage;
   garbage.fill(0xBAD0BAD);
-  std::vector<Register> registers(cluster * block_warps * slots, garbage);
+  std::vector<Register> initial(code.slot_count, garbage);
+  for (auto& it : code.constants) set(initial.data(), it.first, [&](int) { return it.second; });
+  for (size_t at = 0; at < arguments.size(); ++at) {
+    set(initial.data(), "_param_" + std::to_string(at), [&](int) { return arguments[at]; });
+  }
+  set(initial.data(), "%lanemask_eq", [&](int lane) { return 1u << lane; });
+  size_t block_warps = code.threads / kLanes;
+  std::vector<std::vector<Register>> registers(cluster * block_warps, initial);
+  const std::vector<SharedMemory> fresh(cluster, SharedMemory(config.shared_bytes));
+  std::vector<SharedMemory> blocks;
   for (unsigned first = 0; first < config.grid[0]; first += cluster) {
-    std::vector<SharedMemory> blocks(cluster, SharedMemory(config.shared_bytes));
+    blocks = fresh;
     std::vector<Warp> warps;
-    for (size_t i = 0; i < cluster * block_warps; ++i) {
+    for (size_t i = 0; i < registers.size(); ++i) {
       int rank = i / block_warps, index = i % block_warps;
-      Register* mine = &registers[i * slots];
-      auto set = [&](const std::string& name, auto value) {
-        auto found = code.slots.find(name);
-        if (found != code.slots.end())
-          FOR_LANES (~0u) mine[found->second][lane] = value(lane);
-      };
-      for (auto [slot, value] : code.constants) mine[slot].fill(value);
-      for (size_t at = 0; at < arguments.size(); ++at) {
-        set("_param_" + std::to_string(at), [&](int) { return arguments[at]; });
-      }
-      set("%tid.x", [&](int lane) { return index * kLanes + lane; });
-      set("%lanemask_eq", [&](int lane) { return 1u << lane; });
-      set("%cluster_ctarank", [&](int) { return rank; });
-      set("%ctaid.x", [&](int) { return first + rank; });
-      set("__dynamic_shmem__0", [&](int) { return rank << 24 | kSharedStart; });
-      warps.push_back({code, blocks, rank, index, mine});
+      Register* mine = registers[i].data();
+      set(mine, "%tid.x", [&](int lane) { return index * kLanes + lane; });
+      set(mine, "%cluster_ctarank", [&](int) { return rank; });
+      set(mine, "%ctaid.x", [&](int) { return first + rank; });
+      set(mine, "__dynamic_shmem__0", [&](int) { return rank << 24 | kSharedStart; });
+      warps.push_back({code, global, blocks, rank, index, mine});
     }
     RunCluster(warps, blocks);
   }

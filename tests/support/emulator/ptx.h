@@ -6,6 +6,7 @@
 #include <fstream>
 #include <functional>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "error.h"
@@ -16,8 +17,7 @@ using jax_topk::Fail;
 using Word = uint64_t;  // A register in one thread, extended with zeros.
 constexpr int kLanes = 32;
 using Register = std::array<Word, kLanes>;
-using Formula =
-    std::function<Register(const Register&, const Register&, const Register&, const Register&)>;
+using Formula = std::function<void(Word* out, const Word*, const Word*, const Word*, const Word*)>;
 
 struct Operand {
   int slot;
@@ -62,7 +62,9 @@ inline std::vector<std::string> Split(const std::string& text, const char* separ
 struct Code {
   std::vector<Instruction> instructions;
   std::map<std::string, int> slots;
-  std::map<int, Word> constants;
+  size_t slot_count = 0;  // Once they are shared.
+  std::map<std::string, Word> constants;
+  std::set<int> labels;  // The instructions that have one.
   std::vector<int> parameter_bytes;
   int threads = 0;
 
@@ -74,9 +76,9 @@ struct Code {
     std::string name = sum[0].substr(std::min(sum[0].rfind("_param_"), sum[0].size()));
     int slot = Slot(name.empty() ? sum[0] : name);
     if (token.rfind("0f", 0) == 0) {
-      constants[slot] = std::stoull(token.substr(2), nullptr, 16);
+      constants[sum[0]] = std::stoull(token.substr(2), nullptr, 16);
     } else if (isdigit(token[0]) || token[0] == '-') {
-      constants[slot] = std::stoull(sum[0], nullptr, 0);
+      constants[sum[0]] = std::stoull(sum[0], nullptr, 0);
     }
     return {slot, sum.size() > 1 ? std::stoll(sum[1]) : 0, negated};
   }
@@ -86,7 +88,8 @@ struct Code {
     it.text = text;
     for (const std::string& token : Split(text, " \t\n,{}[]|")) {
       if (token.back() == ':') {
-        constants[Slot(token.substr(0, token.size() - 1))] = instructions.size();
+        constants[token.substr(0, token.size() - 1)] = instructions.size();
+        labels.insert(instructions.size());
       } else if (token[0] == '.') {
         return;
       } else if (token[0] == '@') {

@@ -1,7 +1,6 @@
 // One warp: control flow, memory instructions and the collectives among its lanes.
 #pragma once
 
-#include <numeric>
 #include <optional>
 
 #include "arithmetic.h"
@@ -30,13 +29,14 @@ struct Combiner {
   }
 
   Word operator()(Word a, Word b) const {
-    if (is_min || is_max) return type.Cut((type(a) < type(b)) == is_min ? a : b);
+    if (is_min || is_max) return is_min ? type.Min(a, b) : type.Max(a, b);
     return type.Cut(is_add ? a + b : a | b);
   }
 };
 
 struct Warp {
   const Code& code;
+  GlobalMemory& global;
   std::vector<SharedMemory>& blocks;  // The cluster's.
   int rank, index;                    // Of the block in the cluster, and of the warp in the block.
   Register* registers;
@@ -46,17 +46,15 @@ struct Warp {
   // Runs to a barrier or the end. The lanes furthest behind go first, so that branches meet again.
   void Run() {
     for (int after = -1; state == State::kRunning;) {
-      int at = kExited;
+      int at = FirstPlaceAfter(after);
       uint32_t active = 0;
-      for (int place : places) at = place > after ? std::min(at, place) : at;
       FOR_LANES (~0u) active |= uint32_t(places[lane] == at) << lane;
       if (at == kExited) {
         if (~active) Fail("some lanes wait in a collective that the others never reach");
         state = State::kDone;
         return;
       }
-      int stop = kExited;  // Where other lanes wait.
-      for (int place : places) stop = place > at ? std::min(stop, place) : stop;
+      int stop = FirstPlaceAfter(at);  // Where other lanes wait.
       try {
         int first = at;
         while (at < stop && RunsInLine(code.instructions[at], active)) ++at;
@@ -69,26 +67,32 @@ struct Warp {
   }
 
  private:
-  Word Read(const Operand& operand, int lane) const {
+  int FirstPlaceAfter(int after) const {
+    uint32_t gap = kExited - 1u - after;  // To an earlier place, it wraps round and is larger.
+    for (int place : places) gap = std::min(gap, place - 1u - after);
+    return after + 1u + gap;
+  }
+
+  Word Read(const Operand& operand, size_t lane) const {
     return (registers[operand.slot][lane] ^ operand.negated) + operand.offset;
   }
 
   uint32_t Guarded(const Instruction& it, uint32_t mask) const {
-    if (it.guard.slot >= 0)
-      FOR_LANES (mask) mask ^= uint32_t(!Read(it.guard, lane)) << lane;
-    return mask;
+    if (it.guard.slot < 0) return mask;
+    Word holds = 0;
+    for (Word lane = 0; lane < kLanes; ++lane) holds |= Word(Read(it.guard, lane) != 0) << lane;
+    return mask & holds;
   }
 
   void Compute(const Instruction& it, uint32_t active) {
-    auto at = [&](size_t i) -> Register& {
-      return registers[it.operands[i < it.operands.size() ? i : 0].slot];
+    auto at = [&](size_t i) {
+      return registers[it.operands[i < it.operands.size() ? i : 0].slot].data();
     };
-    Register result = it.formula(at(1), at(2), at(3), at(4)), &out = at(0);
-    if (uint32_t mask = Guarded(it, active); ~mask) {
+    uint32_t mask = Guarded(it, active);
+    Word result[kLanes], *out = at(0);
+    if (mask) it.formula(~mask ? result : out, at(1), at(2), at(3), at(4));
+    if (~mask)
       FOR_LANES (mask) out[lane] = result[lane];
-    } else {
-      out = result;
-    }
   }
 
   // Runs an instruction after which the same lanes go on to the next one, or else returns false.
@@ -113,8 +117,8 @@ struct Warp {
   bool Step(const Instruction& it, uint32_t active) {
     if (it.kind == Kind::kBranch || it.kind == Kind::kReturn) {
       uint32_t mask = Guarded(it, active);
-      FOR_LANES (mask)
-        places[lane] = it.kind == Kind::kReturn ? kExited : Read(it.operands[0], lane);
+      int target = it.kind == Kind::kReturn ? kExited : Read(it.operands[0], 0);
+      FOR_LANES (mask) places[lane] = target;
       active &= ~mask;
     } else if (~active) {
       return false;
@@ -174,30 +178,34 @@ struct Warp {
       Word bits = Read(it.operands[operand], lane) >> 16 * half & 0xFFFF;
       return brain ? Float(bits << 16) : FromHalf(bits);
     };
-    double a[16][16], b[8][16];
+    double a[16][16], b[16][8], sums[16][8];
+    auto sum = [&](int lane, int i) -> double& {
+      return sums[lane / 4 + (i & 2) * 4][lane % 4 * 2 + i % 2];
+    };
     FOR_LANES (~0u) {
       for (int i = 0; i < 8; ++i) {
         a[lane / 4 + (i & 2) * 4][lane % 4 * 2 + i % 2 + (i & 4) * 2] =
             element(4 + i / 2, lane, i % 2);
       }
       for (int i = 0; i < 4; ++i) {
-        b[lane / 4][lane % 4 * 2 + i % 2 + (i & 2) * 4] = element(8 + i / 2, lane, i % 2);
+        b[lane % 4 * 2 + i % 2 + (i & 2) * 4][lane / 4] = element(8 + i / 2, lane, i % 2);
+        sum(lane, i) = Float(Read(it.operands[10 + i], lane));
+      }
+    }
+    for (int row = 0; row < 16; ++row) {
+      for (int i = 0; i < 16; ++i) {
+#pragma GCC unroll 1  // Or else it is not vectorized.
+        for (int column = 0; column < 8; ++column) sums[row][column] += a[row][i] * b[i][column];
       }
     }
     FOR_LANES (~0u) {
-      float sums[4];
-      for (int i = 0; i < 4; ++i) {
-        const double *row = a[lane / 4 + (i & 2) * 4], *column = b[lane % 4 * 2 + i % 2];
-        double start = Float(Read(it.operands[10 + i], lane));
-        sums[i] = std::inner_product(row, row + 16, column, start);
-      }
-      for (int i = 0; i < 4; ++i) registers[it.operands[i].slot][lane] = Bits(sums[i]);
+      for (int i = 0; i < 4; ++i) registers[it.operands[i].slot][lane] = Bits(sum(lane, i));
     }
   }
 
   char* At(const Instruction& it, Word address, size_t size, Access access) {
     GlobalUse use = access != kRead ? kWritten : it.is_read_only ? kReadOnly : kCoherent;
-    if (it.is_global) return GlobalAt(address, size, use);
+    if (it.is_global) return global.At(address, size, use);
     size_t owner = uint32_t(address) >> 24;
     if (owner >= blocks.size()) Fail("shared access out of bounds");
     return blocks[owner].At(address, size, access, int(owner) == rank ? index : -1);
@@ -205,11 +213,18 @@ struct Warp {
 
   void Memory(const Instruction& it, uint32_t mask) {
     if (!mask) return;
+    int bits = it.Has("cp") || it.Has("prefetch") ? 64 : Type(it.parts.back()).bits;
+    if (bits == 16) return Memory<2>(it, mask);
+    if (bits == 32) return Memory<4>(it, mask);
+    return bits == 64 ? Memory<8>(it, mask) : Fail("unknown width");
+  }
+
+  template <size_t size>  // Of an element.
+  void Memory(const Instruction& it, uint32_t mask) {
     std::string_view name = it.parts[0];
     const std::vector<Operand>& operands = it.operands;
     bool is_atom = name == "atom", is_load = name == "ld", is_store = name == "st";
-    size_t count = operands.size() - 1,
-           size = name == "cp" || name == "prefetch" ? 1 : Type(it.parts.back()).bits / 8;
+    size_t count = operands.size() - 1;
     std::optional<Combiner> combine;
     if (is_atom || name == "red") combine.emplace(it.parts.end()[-2], it.parts.back());
     bool forwards = reversed;
@@ -235,9 +250,9 @@ struct Warp {
         std::memcpy(place, &updated, size);
         if (is_atom) registers[operands[0].slot][lane] = old;
       } else if (name == "cp") {
-        std::memcpy(At(it, in(0), in(2), kWrite), GlobalAt(in(1), in(2)), in(2));
+        std::memcpy(At(it, in(0), in(2), kWrite), global.At(in(1), in(2)), in(2));
       } else if (name == "prefetch") {
-        GlobalAt(in(0), 1);
+        global.At(in(0), 1);
       } else {
         Fail("unknown instruction");
       }
