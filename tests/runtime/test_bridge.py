@@ -18,6 +18,7 @@ from tests.support import coverage, emulator, heap, processes
 
 X = np.ones((1000, 8), np.float32)
 topk = partial(jax_topk.topk, k=2, implementation="cuda")
+CAPABILITIES = ("80", "90", "100", "120")
 DRIVER_CALLS = [
     "cuCtxGetCurrent",
     "cuCtxGetId",
@@ -44,6 +45,21 @@ def with_fake_driver(function, **environment):
     """What the function and the driver print, in a process of their own."""
     emulator.install()  # Compiles it once.
     return processes.call(function, JAX_PLATFORMS="cpu", FAKE_LOG="1", **environment).splitlines()
+
+
+def log_on_each_architecture(run):
+    """For `launches_by_architecture` to read."""
+    emulator.install()
+    for capability in CAPABILITIES:
+        os.environ["FAKE_CAPABILITY"] = capability
+        print("architecture", flush=True)
+        run()
+
+
+def launches_by_architecture(function):
+    _, *logs = "\n".join(with_fake_driver(function)).split("architecture\n")
+    launches = ([line for line in log.splitlines() if line != "load"] for log in logs)
+    return dict(zip(CAPABILITIES, launches, strict=True))
 
 
 def launch_in_threads():

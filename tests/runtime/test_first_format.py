@@ -13,8 +13,12 @@ import pytest
 
 import jax_topk
 from jax_topk._reference import oracle
-from tests.runtime.test_bridge import with_fake_driver
-from tests.support import emulator, inputs
+from tests.runtime.test_bridge import (
+    CAPABILITIES,
+    launches_by_architecture,
+    log_on_each_architecture,
+)
+from tests.support import inputs
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "v1"
 
@@ -51,15 +55,12 @@ def test_bare_programs():
 
 
 def log_bare_programs():
-    emulator.install()
-    run_bare_programs()
+    log_on_each_architecture(run_bare_programs)
 
 
-@pytest.mark.parametrize("capability", ["80", "90", "100", "120"])
-def test_bare_programs_make_the_launches_that_they_always_did(capability):
-    lines = with_fake_driver(log_bare_programs, FAKE_CAPABILITY=capability)
+def test_bare_programs_make_the_launches_that_they_always_did():
     expected = (FIXTURES / "launches.txt").read_text().splitlines()
-    assert [line for line in lines if line != "load"] == expected
+    assert launches_by_architecture(log_bare_programs) == dict.fromkeys(CAPABILITIES, expected)
 
 
 def test_an_export_with_a_symbolic_batch_and_its_gradient(device):

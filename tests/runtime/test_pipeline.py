@@ -14,7 +14,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_topk
-from tests.support import points, processes, programs
+from tests.support import planning, points, processes, programs
 from tests.support.reference import COLLECTIVE, both_ways
 
 topk = partial(jax_topk.topk, implementation="cuda")
@@ -80,8 +80,9 @@ def no_views():
 
 def views_without_the_barriers():
     """Shows that the check can fail, on the jax versions that make views by default."""
-    lax.optimization_barrier = lambda array: array
-    assert has_views(compiled_text(sliced, array(65, 50257))) or jax.__version_info__ < (0, 11, 1)
+    with planning.changed(lax, optimization_barrier=lambda array: array):
+        text = compiled_text(sliced, array(65, 50257))
+    assert has_views(text) or jax.__version_info__ < (0, 11, 1)
 
 
 def one_forward_in_the_gradient_of_a_scan():
@@ -138,21 +139,20 @@ def no_collectives_among_clouds():
         assert CALL in text and not COLLECTIVE.findall(text)
 
 
-CHECKS = [
-    no_views,
-    views_without_the_barriers,
-    one_forward_in_the_gradient_of_a_scan,
-    no_collectives,
-    no_device_with_all_the_logits,
-    a_call_for_every_function,
-    a_search_within_its_memory_bound,
-    no_collectives_among_clouds,
-]
+def check_every_program():
+    no_views()
+    one_forward_in_the_gradient_of_a_scan()
+    no_collectives()
+    no_device_with_all_the_logits()
+    a_call_for_every_function()
+    a_search_within_its_memory_bound()
+    no_collectives_among_clouds()
+    views_without_the_barriers()
 
 
-@pytest.mark.parametrize("check", CHECKS)
-def test_the_compiled_program_has(check):
+def test_the_compiled_programs():
+    """In one process, because the plugin takes longer to load than most of them to compile."""
     if not any("cuda" in plugin.name for plugin in metadata.entry_points(group="jax_plugins")):
         pytest.skip("needs JAX's CUDA plugin; CONTRIBUTING.md says how to install it alone")
     environment = {"JAX_PLATFORMS": "cpu", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
-    processes.finish_quietly(processes.start(processes.calling(check), **environment))
+    processes.finish_quietly(processes.start(processes.calling(check_every_program), **environment))

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from jax_topk._reference import oracle, router_oracle, sampler_oracle
-from tests.runtime.test_bridge import with_fake_driver
+from tests.runtime.test_bridge import launches_by_architecture, log_on_each_architecture
 from tests.support import emulator, inputs, processes, routers, samplers
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "v2"
@@ -97,20 +97,17 @@ def test_bare_programs():
 
 
 def log_bare_programs():
-    emulator.install()
-    run_bare_programs()
+    log_on_each_architecture(run_bare_programs)
 
 
-@pytest.mark.parametrize("capability", ["80", "90", "100", "120"])
-def test_bare_programs_make_the_launches_that_they_always_did(capability):
-    lines = with_fake_driver(log_bare_programs, FAKE_CAPABILITY=capability)
-    expected = json.loads((FIXTURES / "launches.json").read_text())[capability]
-    assert [line for line in lines if line != "load"] == expected
+def test_bare_programs_make_the_launches_that_they_always_did():
+    expected = json.loads((FIXTURES / "launches.json").read_text())
+    assert launches_by_architecture(log_bare_programs) == expected
 
 
 def test_a_stored_cluster_that_does_not_fit_is_named():
     emulator.install()
-    small = {"FAKE_LOG": "1", "FAKE_CAPABILITY": "90", "FAKE_MOST_CLUSTER": "4"}
+    small = {"FAKE_LOG": "1", "FAKE_MOST_CLUSTER": "4"}
     process = processes.start(processes.calling(log_bare_programs), JAX_PLATFORMS="cpu", **small)
     assert "too small for the program's clusters" in processes.finish(process, 1)
 
