@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jax_topk._plans import route as plans
+from jax_topk._reference import router_oracle
 from jax_topk._runtime.program import Plan
 from tests.support import coverage, inputs, routers
 
@@ -71,18 +72,18 @@ def test_forward(kernel, monkeypatch):
             }
             biased, dtype = not fit["by_logits"], inputs.DTYPES[fit["dtype"]]
         bias = 0.1 * inputs.normal(n, seed=1) if biased else None
-        logits, wild = inputs.normal((67, n), dtype, turn), inputs.rows(32, n, dtype)
-        run = partial(
-            routers.both_ways, np.vstack([logits, wild]), bias, np.ones((99, k), np.float32)
-        )
+        logits = np.vstack([inputs.normal((67, n), dtype, turn), inputs.rows(32, n, dtype)])
+        cotangent = inputs.normal((99, k), seed=2)
+        run = partial(routers.both_ways, logits, bias, cotangent, implementation="cuda", **options)
 
         force(monkeypatch, kernel)
-        assert routers.check(logits, bias, "cuda", **options)[1] < 0.05
-        weights, experts, _ = map(np.asarray, run(implementation="cuda", **options))
+        weights, experts, _ = results = [np.asarray(it) for it in run()]
+        router, finite = routers.rules(n, **options), [it[:67] for it in results]
+        assert router_oracle.check(router, logits[:67], bias, finite, cotangent[:67]) < 0.05
         assert experts.min() >= 0 and experts.max() < n and (np.diff(np.sort(experts)) > 0).all()
         if kernel["kind"] == "route_tile":
             force(monkeypatch, None)
-            others = run(implementation="cuda", **options)
+            others = run()
             np.testing.assert_array_equal(others[1], experts)
             np.testing.assert_array_equal(
                 np.asarray(others[0]).view(np.int32), weights.view(np.int32)

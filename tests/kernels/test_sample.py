@@ -9,7 +9,7 @@ from jax_topk._ops.fallback import Dispatch
 from jax_topk._plans import cut, sample
 from jax_topk._reference import sampler_oracle
 from jax_topk._reference.sampler import Settings
-from tests.support import coverage, inputs, samplers
+from tests.support import coverage, inputs, planning, samplers
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -47,20 +47,18 @@ def test_every_path_gives_the_same_tokens(force, dtype, kernels):
 
 
 @pytest.mark.parametrize("kernel", coverage.kernels("sample_short"), ids=lambda it: it.name)
-def test_short_rows_get_the_tokens_of_long_ones(kernel, kernels, monkeypatch):
+def test_short_rows_get_the_tokens_of_long_ones(kernel, kernels):
     rows, turn = 131 if kernels == "gpu" else 21, kernel["n"].bit_length()
     sizes = [kernel["n"], kernel["n"] // 2 + 1, kernel["n"] - 1] + [1, 2] * (kernel["n"] == 4)
+    calls = []
     for i, n in enumerate(sizes):
         x = inputs.rows(rows, n, inputs.DTYPES[(turn + i) % 3], i, (*inputs.KINDS, *["normal"] * 7))
-        given = samplers.settings(rows, n, i)
         assert sample.plan("float32", n, [], coverage.target(), rows).launches[0].kernel == kernel
-        found = samplers.check(x, given, "cuda")
-        with monkeypatch.context() as patch:
-            patch.setattr(sample, "_short", lambda *_: None)
-            jax.clear_caches()
-            expected = samplers.both(samplers.keys(rows), x, given, "cuda")
-        jax.clear_caches()
-        assert (found[0] == expected[0]).all() and (found[1] == expected[1]).all()
+        calls.append((x, samplers.settings(rows, n, i), "cuda"))
+    found = [samplers.check(*call) for call in calls]
+    with planning.changed(sample, _short=lambda *_: None):
+        expected = [samplers.both(samplers.keys(rows), *call) for call in calls]
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
 
 
 @pytest.mark.parametrize("dtype", inputs.DTYPES)

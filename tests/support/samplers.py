@@ -1,6 +1,6 @@
 """Seeded settings for each row, and a check of both sampling functions against the oracle."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import numpy as np
@@ -37,8 +37,14 @@ def both(keys, x, given, implementation, logprobs=False, axis_name=None):
     return jax_topk.threshold(x, **options), jax_topk.sample(keys, x, logprobs=logprobs, **options)
 
 
+@cache
+def _key_data(rows, seed):
+    """On the host, so that it outlives a test's device and the clearing of JAX's caches."""
+    return np.asarray(jax.random.key_data(jax.random.split(jax.random.key(seed), rows)))
+
+
 def keys(rows, seed=0):
-    return jax.random.split(jax.random.key(seed), rows)
+    return jax.random.wrap_key_data(jax.device_put(_key_data(rows, seed)))
 
 
 def check(x, given, implementation, seed=0):
