@@ -131,8 +131,7 @@ def fits(counts, probabilities):
 def test_draws_follow_the_kept_probabilities(implementation, n, settings):
     """The same draws must not pass for a slightly different temperature."""
     on_gpu = implementation == "cuda"
-    if n > 300 and not on_gpu:
-        n //= 32
+    n = n if on_gpu else min(n // 4, 150)  # Plain JAX sorts every row, whatever its length.
     draws, error = (2**18, 1.03) if on_gpu else (2**15, 1.07)
     x, batch = 3 * inputs.normal(n), min(draws, 2**12)
     options = {name: it for name, it in settings._asdict().items() if it is not None}

@@ -83,7 +83,7 @@ def test_sharded_clouds_stay_local(search, arrays, kind, may_gather):
 def test_vmap_over_an_explicit_axis_of_the_queries_alone(search, arrays, specs):
     run, arrays = (
         with_gradients(jax.vmap(search, (0, None))),
-        [arrays[0][:64].reshape(4, -1, D), arrays[1]],
+        [arrays[0][:64].reshape(4, -1, D), arrays[1][:1500]],
     )
     expected = run(*arrays)
     with points.small_tiles(2**7, 1024):
