@@ -80,6 +80,7 @@ def test_the_stored_encoding_has_not_changed(tmp_path):
 
 
 def count_cache_hits(directory):
+    jax.config.update("jax_enable_compilation_cache", True)
     jax.config.update("jax_compilation_cache_dir", directory)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     events = []
