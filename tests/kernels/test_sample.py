@@ -58,7 +58,8 @@ def test_short_rows_get_the_tokens_of_long_ones(kernel, kernels):
     found = [samplers.check(*call) for call in calls]
     with planning.changed(sample, _short=lambda *_: None):
         expected = [samplers.both(samplers.keys(rows), *call) for call in calls]
-    jax.tree.map(np.testing.assert_array_equal, found, expected)
+    for short, long in zip(found, expected, strict=True):
+        assert (short[0] == long[0]).all() and (short[1] == long[1]).all()
 
 
 @pytest.mark.parametrize("dtype", inputs.DTYPES)
