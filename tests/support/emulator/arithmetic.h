@@ -67,7 +67,9 @@ struct Type {
 
 template <typename Value>
 Word Compare(Word relation, Value a, Value b) {  // The bits stand for <, =, > and unordered.
-  Word less = a<b, equal = a == b, greater = a> b;
+  Word less = a < b;
+  Word equal = a == b;
+  Word greater = a > b;
   return relation >> (3 - 3 * less - 2 * equal - greater) & 1;
 }
 

@@ -28,7 +28,6 @@ inline std::vector<int> LastUses(const Code& code) {
 
 inline void ShareSlots(Code& code) {
   std::vector<int> last = LastUses(code), moved(last.size(), -1), spare;
-  code.slot_count = 0;
   for (size_t slot = 0; slot < last.size(); ++slot) {
     if (last[slot] < 0) moved[slot] = code.slot_count++;
   }
