@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import torch
 from jax import Array
 
 import jax_topk
@@ -16,7 +17,8 @@ from benchmarks.peers import flashlib
 from benchmarks.summary import OURS, SEARCH_PEERS
 from jax_topk._reference import nearest_oracle
 
-_CHECKED = 2  # Queries.
+_CHECKED = 16  # Queries.
+_PART = 2**15  # Vectors that are in float64 at a time.
 _MOST_WRITTEN = 2**31  # Scores. Past this, only our search runs.
 
 
@@ -71,11 +73,27 @@ def over_clouds(shape: Search, nearest: Callable[..., Any], *arrays: Array) -> A
     return [it[None] for it in search(*(array[0] for array in arrays))]
 
 
+def _true_winners(shape: Search, queries: Array, vectors: Array) -> Any:
+    """By torch in float64. The oracle would take minutes over millions of vectors."""
+    asked, among = (torch.from_dlpack(it.block_until_ready()) for it in (queries, vectors))
+    scores = [
+        asked.double() @ part.T - (shape.metric == "l2") * part.square().sum(dim=1) / 2
+        for part in map(torch.Tensor.double, among.split(_PART))
+    ]
+    return torch.cat(scores, dim=1).topk(shape.k).indices.cpu().numpy()
+
+
+def _check(shape: Search, queries: Array, vectors: Array, scores: Array, indices: Array) -> None:
+    """The oracle sees the vectors that won, and those that should have."""
+    seen = np.union1d(indices, _true_winners(shape, queries, vectors))
+    result = scores, np.searchsorted(seen, indices).astype("int32")
+    nearest_oracle.check(*map(np.asarray, (queries, vectors[seen])), shape.k, result, shape.metric)
+
+
 def _ours(shape: Search, queries: Array, vectors: Array) -> float:
     run = jax.jit(partial(over_clouds, shape, jax_topk.nearest))
     result = [it[0, :_CHECKED] for it in run(queries, vectors)]
-    checked = np.asarray(queries[0, :_CHECKED]), np.asarray(vectors[0])
-    nearest_oracle.check(*checked, shape.k, result, shape.metric)
+    _check(shape, queries[0, :_CHECKED], vectors[0], *result)
     return timing.measure(partial(run, queries, vectors)).summed
 
 
