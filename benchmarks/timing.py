@@ -103,9 +103,10 @@ def _record(call: Callable[[], Any], count: int) -> list[list[tuple[int, int, st
 
 
 def measure(call: Callable[[], Any], repeats: int = 21) -> Time:
-    """`call` returns JAX arrays, or else waits for its own work. Slow calls repeat three times."""
+    """`call` returns JAX arrays, or else waits for its own work. Slow calls repeat less often."""
     (warm_up,) = _record(call, 1)
-    calls = _record(call, 3 if sum(end - start for start, end, _ in warm_up) > 2e6 else repeats)
+    milliseconds = sum(end - start for start, end, _ in warm_up) / 1e6
+    calls = _record(call, 1 if milliseconds > 50 else 3 if milliseconds > 2 else repeats)
 
     def median(length: Callable[[Any], int], items: Any = calls) -> float:
         return round(statistics.median(map(length, items)) / 1000, 2)
@@ -119,4 +120,5 @@ def measure(call: Callable[[], Any], repeats: int = 21) -> Time:
 
 def of(function: Callable[..., Any], *arrays: Any) -> float:
     """The summed time of a function under `jit`."""
-    return measure(partial(jax.jit(function), *arrays)).summed
+    run = jax.jit(function).lower(*arrays).compile()  # Or XLA's trial runs would seem a slow call.
+    return measure(partial(run, *arrays)).summed
