@@ -106,6 +106,11 @@ def _by_search(x, k, **options):
     return (jax.nn.softmax(scores) if options["softmax"] else scores.astype(x.dtype)), indices
 
 
+def _with_equal_zeros(x, k, **options):
+    """An inner product is a sum, which does not keep the sign of a zero."""
+    return reference.topk(x, k, select_by=jnp.where(x == 0, 0, x), **options)
+
+
 _FORMS = {  # In plain JAX, and on the kernels.
     "topk": (reference.topk, _topk),
     "unsorted": tuple(
@@ -113,7 +118,7 @@ _FORMS = {  # In plain JAX, and on the kernels.
     ),
     "lengths": tuple(partial(_with_lengths, it) for it in (reference.topk_in_ranges, _topk)),
     "mask": (partial(_in_index_order, reference.topk), _by_mask),
-    "nearest": (reference.topk, _by_search),
+    "nearest": (_with_equal_zeros, _by_search),
     "route": (lambda x, k, **_: reference.topk(x, k, True), _route),
 }
 
