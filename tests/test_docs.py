@@ -66,5 +66,6 @@ def test_the_readme_repeats_the_whole_jobs_and_the_worst_cliff():
     assert rows_after(readme, r"\| Whole job ") == jobs
     _, ours, beside, theirs, _ = rows_after(results, "## The cliff hunt")[0]
     count = re.search(r"Of (\d+) calls", results)[1]
-    worst = f"The worst took {float(ours) / float(theirs):.1f}× as long as {beside}"
+    rival = "its neighbour" if beside.startswith("1%") else beside
+    worst = f"The worst took {float(ours) / float(theirs):.1f}× as long as {rival}"
     assert f"{count} calls of all kinds and scales. {worst}" in " ".join(readme.split())
