@@ -87,7 +87,8 @@ def _check(shape: Search, queries: Array, vectors: Array, scores: Array, indices
     """The oracle sees the vectors that won, and those that should have."""
     seen = np.union1d(indices, _true_winners(shape, queries, vectors))
     result = scores, np.searchsorted(seen, indices).astype("int32")
-    nearest_oracle.check(*map(np.asarray, (queries, vectors[seen])), shape.k, result, shape.metric)
+    asked, among = np.asarray(queries), np.asarray(vectors[seen])
+    nearest_oracle.check(asked, among, shape.k, result, shape.metric)
 
 
 def _ours(shape: Search, queries: Array, vectors: Array) -> float:
