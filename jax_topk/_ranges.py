@@ -70,7 +70,8 @@ def checked(starts: Any, lengths: Any, rows: tuple[int, ...], n: int) -> Ranges:
     if all(it.dtype == jnp.int32 for it in arrays):
         return Ranges(starts, lengths)  # The kernels cut them to the row, which saves a launch.
     if isinstance(starts, np.ndarray) and isinstance(lengths, np.ndarray):
-        lengths = np.array(lengths + np.minimum(starts, 0, dtype=object), object)
+        overhang = np.minimum(starts, 0, dtype=object)
+        lengths = np.array(lengths + overhang, object)
         starts = np.array(np.maximum(starts, 0, dtype=object), object)
     first, length = _cut(starts, lengths, n)
     return Ranges(None if starts is None else first, length)

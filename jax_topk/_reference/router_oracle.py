@@ -15,15 +15,20 @@ def _log_scores(router: Router, x: Array) -> Array:
         return x - np.logaddexp.reduce(x, axis=-1, keepdims=True)
     if router.score == "sigmoid":
         return -np.logaddexp(0, -x)
-    return np.where(x < -40, x, np.log(np.logaddexp(0, np.maximum(x, -40)))) / 2
+    bounded = np.maximum(x, -40)
+    softplus = np.logaddexp(0, bounded)
+    log_softplus = np.log(softplus)
+    return np.where(x < -40, x, log_softplus) / 2
 
 
 def _best(values: Array, count: int) -> tuple[Array, Array]:
     """The first `count` in order, and for each row whether a near tie has a say in that."""
     order = np.argsort(-values, axis=-1, kind="stable")[..., : count + 1]
     top = np.take_along_axis(values, order, axis=-1)
+    sizes = np.abs(top[..., 1:])
+    scales = np.maximum(sizes, 1)
     with np.errstate(invalid="ignore"):
-        near = -np.diff(top) < _NEAR_TIE * np.maximum(np.abs(top[..., 1:]), 1)
+        near = -np.diff(top) < _NEAR_TIE * scales
     return order[..., :count], near & np.isfinite(top[..., 1:])
 
 
