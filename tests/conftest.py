@@ -34,6 +34,10 @@ def pytest_runtest_setup(item):
         stop("JAX finds no NVIDIA GPU")
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # Or else each worker spends seconds collecting a heap that is about to go.
+
+
 def _run_on(place):
     if place == "emulator":
         if not emulator.ARCHS:
