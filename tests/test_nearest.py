@@ -1,5 +1,6 @@
 """`jax_topk.nearest` against float64, in plain JAX and on the kernels."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -81,6 +82,23 @@ def test_ties_go_to_the_lowest_index_across_parts_and_chunks(implementation, way
         np.testing.assert_array_equal(indices, expected)
         for kind in ("copies", "opposed", "bad queries", "mostly bad vectors"):
             points.check(*points.make(kind, 67, 3001, d, dtype), 10, metric, implementation)
+
+
+@pytest.mark.parametrize(
+    ("d", "tiles"), [(128, nullcontext), (20, partial(points.small_tiles, 2**10))]
+)
+def test_a_few_float32_queries_share_one_sum(kernels, d, tiles):
+    search = jax.jit(partial(jax_topk.nearest, k=9, implementation="cuda"))
+    with points.by("together"), tiles():
+        for kind in points.KINDS:
+            print(kind)
+            queries, vectors = points.make(kind, 15, 1203, d)
+            in_rows = queries.reshape(5, 3, d)
+            results = [it.reshape(15, 9) for it in search(in_rows, vectors)]
+            nearest_oracle.check(queries, vectors, 9, results)
+        copies = np.tile(queries[:1], (1203, 1))
+        assert search(in_rows, copies)[1].tolist() == [[list(range(9))] * 3] * 5
+        assert ":3 = stablehlo.reduce" in search.lower(in_rows, vectors).as_text()
 
 
 def test_constant_inputs_with_nans(implementation):

@@ -5,9 +5,10 @@ A *cost* only ranks, and the least wins. A *key* is either, made fit for the tot
 """
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial, reduce
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -25,13 +26,24 @@ def widely(operation: Callable[[Array, Array], Array], a: Array, b: Array) -> Ar
 
 def scores(metric: str, queries: Array, vectors: Array) -> Array:
     """Directly, along the last axis of two arrays that broadcast together."""
-    terms = widely(jnp.subtract if metric == "l2" else jnp.multiply, queries, vectors)
-    terms = jnp.square(terms) if metric == "l2" else terms
+    terms = _terms(metric, queries, vectors)
     *rows, d = terms.shape
     if d <= _FOLD:
         return _by_name(terms).astype(jnp.float32)
     sums = _by_name(terms.reshape(*rows, d // _FOLD, _FOLD)) if folds(d) else _rounded(terms)
     return sums.sum(axis=-1).astype(jnp.float32)
+
+
+def scores_together(metric: str, queries: Sequence[Array], vectors: Array) -> list[Array]:
+    """`scores` for several arrays of queries, in one sum. A GPU reads the vectors once for it."""
+    terms = [_rounded(_terms(metric, it, vectors)) for it in queries]
+    zeros = [jnp.zeros((), it.dtype) for it in terms]
+    return lax.reduce(terms, zeros, partial(jax.tree.map, jnp.add), [terms[0].ndim - 1])
+
+
+def _terms(metric: str, queries: Array, vectors: Array) -> Array:
+    terms = widely(jnp.subtract if metric == "l2" else jnp.multiply, queries, vectors)
+    return jnp.square(terms) if metric == "l2" else terms
 
 
 def _by_name(terms: Array) -> Array:

@@ -70,6 +70,18 @@ def test_sharded_queries_stay_local_even_in_parts(search, arrays, kind, may_gath
     assert may_gather or (not received and found[0].sharding.spec[0] == BOTH)
 
 
+def test_a_few_sharded_queries_that_share_a_sum_stay_local(
+    implementation, arrays, kind, may_gather
+):
+    search = partial(jax_topk.nearest, k=K, implementation=implementation)
+    arrays = arrays[0][:24], arrays[1]
+    expected = search(*arrays)
+    with points.by("together"):
+        found, received = on_mesh(search, kind, (P(BOTH), P()), arrays)
+    assert_trees_close(found, expected)
+    assert may_gather or not received
+
+
 def test_sharded_clouds_stay_local(search, arrays, kind, may_gather):
     clouds = [it.reshape(8, -1, D) for it in arrays]
     found, received = on_mesh(jax.vmap(search), kind, (P(BOTH), P(BOTH)), clouds)

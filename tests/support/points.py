@@ -13,7 +13,7 @@ from jax_topk._reference import nearest_oracle
 from tests.support import planning
 
 METRICS = ("l2", "dot")
-WAYS = ("direct", "product", "split", "groups")
+WAYS = ("direct", "together", "product", "split", "groups")
 
 
 def _clusters(rng, shape):
@@ -94,6 +94,7 @@ def by(way, group=None):
 
     def is_wanted(method):
         name = "split" if method.way == "product" and method.splits else method.way
+        name = "together" if method.together else name
         return name == way and group in (None, method.group)
 
     def preferring(*arguments):

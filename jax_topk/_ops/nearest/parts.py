@@ -14,6 +14,11 @@ _UNITS = 1, 8, 32  # A product is fastest on a multiple of the last, and of the 
 _is_symbolic = jax.export.is_symbolic_dim
 
 
+def shares_of(size: Any) -> int:
+    """The most devices that XLA may have spread an axis of this size over."""
+    return 1 if _is_symbolic(size) else math.gcd(size, jax.device_count())
+
+
 def in_parts(
     function: Callable[..., Any], most: int, by_query: Sequence[Array], by_cloud: Sequence[Any]
 ) -> Any:
@@ -85,7 +90,7 @@ class _Cut:
 
 def _cuts(shape: Sequence[Any], clouds: int, most: int) -> dict[int, _Cut]:
     """A cloud's queries stay together if they can, and short axes before long ones."""
-    shares = [1 if _is_symbolic(size) else math.gcd(size, jax.device_count()) for size in shape]
+    shares = [shares_of(size) for size in shape]
     if math.prod(shares) > most:
         shares = [1] * len(shape)
 

@@ -21,7 +21,7 @@ from jax.interpreters import batching
 
 from jax_topk._ops.nearest import ways
 from jax_topk._ops.nearest.options import Search
-from jax_topk._ops.nearest.parts import in_parts
+from jax_topk._ops.nearest.parts import in_parts, shares_of
 from jax_topk._ops.operation import Arrays, Launch, Operation
 from jax_topk._plans import nearest as plans
 from jax_topk._reference import distances, plain
@@ -41,17 +41,20 @@ def _problem(
     *clouds, n, d = vectors.shape
     is_half = queries.dtype == vectors.dtype and vectors.dtype.name in ("bfloat16", "float16")
     has_room = platform != "cpu" and not _is_symbolic(n)  # A CPU makes more copies.
+    rows = queries.shape[len(clouds) : -1]
+    last = size(1, *rows[-1:])
     return plans.Problem(
         metric=options.metric,
         dtype=vectors.dtype.name if is_half else "float32",
         room=2 * d * vectors.dtype.itemsize * has_room,
         clouds=size(1, *clouds),
-        queries=size(_USUAL_QUERIES, *queries.shape[len(clouds) : -1]),
+        queries=size(_USUAL_QUERIES, *rows),
         n=size(max(_USUAL_N, options.k), n),
         d=d,
         k=options.k,
         is_aligned=queries.ndim == vectors.ndim
         and not any(_is_symbolic(it) or it % plans.TILE_STEP for it in (queries.shape[-2], n)),
+        adjacent=last // shares_of(last),
     )
 
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_topk._ops.nearest.options import Ranking, Search
+from jax_topk._ops.nearest.parts import shares_of
 from jax_topk._ops.operation import Launch
 from jax_topk._plans import nearest as plans
 from jax_topk._reference import distances, plain
@@ -46,7 +47,8 @@ class Direct:
 
     def keys(self, queries: Array, origin: Array | None, chunk: Chunk) -> Array:
         spread = partial(_for_each_query, queries, chunk.vectors)
-        scores = distances.scores(self.options.metric, queries[..., None, :], spread(chunk.vectors))
+        score = _together if self.method.together else distances.scores
+        scores = score(self.options.metric, queries[..., None, :], spread(chunk.vectors))
         return self.ranking.keys(scores if chunk.biases is None else scores + spread(chunk.biases))
 
 
@@ -158,6 +160,15 @@ class Groups(_ByCost):
     def _rows(self, x: Array) -> Array:
         """Vectors or queries, as the kernel reads them."""
         return jnp.concatenate(_high_and_low(x), axis=-1) if self.method.splits else x
+
+
+def _together(metric: str, queries: Array, vectors: Array) -> Array:
+    """`distances.scores`, with one reading of the vectors for each device's share of an axis."""
+    *rows, count, _, d = queries.shape
+    shares = shares_of(count)
+    apart = jnp.unstack(queries.reshape(*rows, shares, count // shares, 1, d), axis=-3)
+    scores = jnp.stack(distances.scores_together(metric, apart, vectors), axis=-2)
+    return scores.reshape(*rows, count, vectors.shape[-2])
 
 
 def _for_each_query(queries: Array, vectors: Array, array: Array) -> Array:

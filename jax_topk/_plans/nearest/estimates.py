@@ -13,6 +13,7 @@ from jax_topk._runtime.manifest import Kernel, Manifest
 _GROUPS = 4, 8, 16, 32, 64, 128
 _MOST_PADDED_BYTES = 2**25  # Of the inputs, if they are copied only to be scored.
 _CACHE_BYTES = 30e6
+_MOST_TOGETHER = 12  # Queries in one sum. More take as long as a product and its mean.
 _LEAST_BLOCKS = 190  # Of a kernel. Fewer take as long.
 
 _LAUNCH = 1.1
@@ -28,6 +29,8 @@ _KERNEL_TERM = {"products": 0.0042e-6, "differences": 0.1e-6}
 
 def of_methods(problem: Problem, built: Manifest) -> Iterator[tuple[float, Method]]:
     yield _direct_time(problem), Method("direct", problem.dtype)
+    if problem.has_origin and 1 < problem.adjacent <= _MOST_TOGETHER:
+        yield _together_time(problem), Method("direct", problem.dtype, together=True)
     if not problem.needs_differences and min(problem.d, problem.queries) > 1:
         for splits in (False, True) if problem.bits == 32 else (False,):
             method = _with_padding(problem, Method.product(problem, splits))
@@ -71,15 +74,29 @@ def _pass_time(problem: Problem) -> float:
     return problem.input_bytes * _BYTE
 
 
+def _reading_time(problem: Problem) -> float:
+    """Of the vectors, which cost nothing if they stay in the cache."""
+    return problem.vector_bytes * _BYTE * (problem.vector_bytes > _CACHE_BYTES)
+
+
 def _score_time(d: int) -> float:
     return d * _FOLDED_TERM if folds(d) else d * _TERM + _WARP_SUM * (d >= _LEAST_WARP_SUM)
 
 
 def _direct_time(problem: Problem) -> float:
     """Each query reads the vectors again. XLA writes an odd number of keys one by one."""
-    reading = problem.vector_bytes * _BYTE * (problem.vector_bytes > _CACHE_BYTES)
+    reading = problem.queries * _reading_time(problem)
     pair = max(_score_time(problem.d), _WRITTEN * (4 if problem.pairs % 2 else 1))
-    return max(problem.pairs * pair, problem.queries * reading) + problem.pairs * _RANKED
+    return max(problem.pairs * pair, reading) + problem.pairs * _RANKED
+
+
+def _together_time(problem: Problem) -> float:
+    """Adjacent queries share a reading of the vectors. Two passes join their scores into keys."""
+    reading = problem.queries / problem.adjacent * _reading_time(problem)
+    takes_warp = problem.d >= _LEAST_WARP_SUM or folds(problem.d)
+    pair = max(problem.d * _FOLDED_TERM, _WARP_SUM * takes_warp)
+    joining = 2 * (_LAUNCH + 2 * problem.pairs * _WRITTEN)
+    return max(problem.pairs * pair, reading) + joining + problem.pairs * _RANKED
 
 
 def _product_time(problem: Problem, method: Method) -> float:
@@ -106,8 +123,8 @@ def _kernel_time(problem: Problem, method: Method, kernel: Kernel) -> float:
 def _time_around(problem: Problem, method: Method) -> float:
     """Of what a method that ranks costs does before and after them."""
     has_biases = problem.metric == "l2" and not problem.needs_differences
-    has_origin = has_biases and problem.bits == 32
-    passes = has_biases + 3 * has_origin + (1 if has_origin else 2.5) * method.splits
+    splitting = 1 if problem.has_origin else 2.5
+    passes = has_biases + 3 * problem.has_origin + splitting * method.splits
     time = passes * _pass_time(problem) + (2 + passes + 2 * bool(method.kernel)) * _LAUNCH
     if method.scores_again(problem.metric):
         each = _score_time(problem.d + method.scored_padding) + _WRITTEN + _RANKED

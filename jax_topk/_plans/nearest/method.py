@@ -21,10 +21,16 @@ class Problem:
     d: int
     k: int
     is_aligned: bool = False  # Whether the product of any part is in multiples of `TILE_STEP`.
+    adjacent: int = 1  # Queries in a row that no sharding can part.
 
     @property
     def needs_differences(self) -> bool:
         return self.metric == "l2" and self.d <= MOST_DIFFERENCED
+
+    @property
+    def has_origin(self) -> bool:
+        """Whether a product would be measured from the vectors' mean."""
+        return self.metric == "l2" and not self.needs_differences and self.bits == 32
 
     @property
     def bits(self) -> int:
@@ -50,6 +56,7 @@ class Method(NamedTuple):
     dtype: str
     kernel: Kernel | None = None
     group: int = 1
+    together: bool = False  # Whether adjacent queries are scored directly in one sum.
     splits: bool = False  # Whether a float32 is multiplied as two bfloat16.
     negates_vectors: bool = False  # Or else the queries.
     mends_costs: bool = False  # Whether a pass over the product puts infinite vectors right.
@@ -75,11 +82,12 @@ class Method(NamedTuple):
     @classmethod
     def groups(cls, problem: Problem, kernel: Kernel, size: int) -> "Method":
         splits = kernel["kind"] == "products" and problem.bits == 32
-        return cls("groups", problem.dtype, kernel, size, splits, step=kernel["band"])
+        return cls("groups", problem.dtype, kernel, size, splits=splits, step=kernel["band"])
 
     def scores_again(self, metric: str) -> bool:
         """Whether the keys are too far from the scores to stand for them."""
         return self.way != "direct" and (metric == "l2" or self.splits or self.group > 1)
 
     def copies_keys(self, problem: Problem) -> bool:
-        return self.way == "product" and self.step > 1 and not problem.is_aligned
+        is_padded = self.way == "product" and self.step > 1 and not problem.is_aligned
+        return is_padded or self.together
