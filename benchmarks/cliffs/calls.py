@@ -115,6 +115,7 @@ KNOWN = [
     Call("sample", 64, 151936, 0, _TOP_P, "rectified"),
     Call("sample", 64, 151936, 50, {"temperature": 0.0}, "0.1 k live"),
     *(Call("topk", 8, 2**22, 32768, _UNSORTED, it) for it in ("rounded", "ascending", "fading")),
+    Call("topk", 12, 2**22, 16384, _UNSORTED, "fading"),
     Call("topk", 1, 131072, 50, _UNSORTED),
     Call("nearest", 4, 5556614, 12, {"width": 3, "metric": "dot"}),
 ]

@@ -15,7 +15,8 @@ _LEAST_THREADS = 64
 _LEAST_SAMPLE_SHIFT = 4  # A larger sample costs more than the shorter list saves.
 # If no block has room for the whole list, a trend in the row overflows one, and costs many passes.
 # This allows for the risk: more would give up speed on even rows.
-_PASSES_IF_UNEVEN = 1.5
+_PASSES_IF_UNEVEN = 1.75
+_SAFE_SHARE = 0.9  # Of a block's room. A list that usually takes more often overflows it.
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,8 @@ def _unsorted(problem: Problem, target: Target, rows: int) -> Plan | None:
     settings = tuned(problem, target, rows)
     by_teams = with_settings(problem, target, settings)
     (launch,) = by_teams.launches
-    passes = _passes(problem, launch)
-    launches = giant.launches(problem, target)
-    if giant.pays(target, rows, problem.row_bytes, launch.cluster, passes, launches):
+    passes, spread = _passes(problem, launch), giant.work(problem, target, rows)
+    if giant.pays(target, rows, problem.row_bytes, launch.cluster, passes, spread):
         return giant.plan(problem, target, rows)
     wants_cluster = settings.cluster > 2 and problem.n > 8 * _LEAST_PART
     long_serves = problem.k <= MOST_IN_BLOCK and not problem.edge
@@ -54,8 +54,9 @@ def _passes(problem: Problem, launch: Launch) -> float:
     arguments: Any = launch.arguments
     if not arguments["most_listed"] or problem.has_ks:
         return 2 + problem.element_bytes  # Histograms, a count and the writing.
-    whole = list_length(launch.kernel, problem.k, arguments["sample_shift"])
-    return 1 if whole <= arguments["capacity"] else _PASSES_IF_UNEVEN
+    shift = arguments["sample_shift"]
+    usual_list = _at_most(launch.kernel, problem.k / 2**shift) << shift
+    return 1 if usual_list <= _SAFE_SHARE * arguments["capacity"] else _PASSES_IF_UNEVEN
 
 
 def tuned(problem: Problem, target: Target, rows: int) -> Settings:
@@ -65,15 +66,15 @@ def tuned(problem: Problem, target: Target, rows: int) -> Settings:
     return Settings(**{"cluster": cluster, "sample": 2048 * max(cluster, 4), **rule})
 
 
+def _at_most(kernel: Kernel, expected: float) -> int:
+    """What a count of rare events with this mean exceeds once in some 10**5 draws."""
+    return math.ceil(expected + kernel["deviations"] * (math.sqrt(expected) + 1))
+
+
 def list_length(kernel: Kernel, k: int, shift: int) -> int:
     """What holds all that reaches the bound, for a sample of one part in 2**shift."""
-
-    def at_most(expected: float) -> int:
-        """What a count of rare events with this mean exceeds once in some 10**5 draws."""
-        return math.ceil(expected + kernel["deviations"] * (math.sqrt(expected) + 1))
-
-    rank = at_most(k / 2**shift)
-    return at_most(rank + (rank >> kernel["slack_shift"]) + 2) << shift
+    rank = _at_most(kernel, k / 2**shift)
+    return _at_most(kernel, rank + (rank >> kernel["slack_shift"]) + 2) << shift
 
 
 def team_size(most: int, n: int, target: Target) -> int:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jax_topk._plans.problem import Problem
 from jax_topk._plans.target import Target
@@ -16,15 +17,21 @@ _SAMPLE_BITS = 13, 14, 15, 16  # A larger sample takes longer, and narrows the b
 _LIST_SHARE = 0.8  # Of the lists' capacity that the bracket should fill, since parts differ.
 
 
-def pays(
-    target: Target, rows: int, row_bytes: int, team: int, passes: float, launches: int
-) -> bool:
-    """Whether this many launches beat teams that read their rows this many times."""
+class Work(NamedTuple):
+    """What spreading a call's rows would take."""
+
+    launches: int
+    passes: int  # Over the rows.
+    most_rows: int  # That are ever spread.
+
+
+def pays(target: Target, rows: int, row_bytes: int, team: int, passes: float, work: Work) -> bool:
+    """Whether that work beats teams that read their rows this many times."""
     rates = target.rates
-    by_teams = passes * row_bytes / (team * rates["sm_bytes_per_us"])
-    by_all = launches * rates["launch_us"] + rows * row_bytes / rates["gpu_bytes_per_us"]
-    leaves_sms_idle = 2 * rows * team <= target.multiprocessors
-    return row_bytes >= _LEAST_ROW_BYTES and leaves_sms_idle and by_all < by_teams
+    reading = rows * row_bytes / rates["gpu_bytes_per_us"]
+    by_teams = passes * max(row_bytes / (team * rates["sm_bytes_per_us"]), reading)
+    by_all = work.launches * rates["launch_us"] + work.passes * reading
+    return row_bytes >= _LEAST_ROW_BYTES and rows <= work.most_rows and by_all < by_teams
 
 
 @dataclass(frozen=True)
@@ -66,13 +73,16 @@ class Spread:
         arguments = {**arguments, "team_shift": blocks.bit_length() - 1}
         return Launch(self.kernel(step), arguments, blocks_per_row=blocks)
 
+    def bracket(self, may_be_open: bool) -> tuple[bool, int]:
+        """Whether it is open, so that the lists hold the winners too, and its sample's bits."""
+        choices = list(itertools.product((True, False) if may_be_open else (False,), _SAMPLE_BITS))
+        room = _LIST_SHARE * self.parts * self.capacity
+        return next((it for it in choices if self._listed(*it) <= room), choices[-1])
+
     def search(self, ceiling: int | None = None) -> list[Launch]:
         """The launches that leave the k-th key in the ledger."""
         problem = self.problem
-        may_be_open = not problem.edge and ceiling is None
-        choices = list(itertools.product((True, False) if may_be_open else (False,), _SAMPLE_BITS))
-        room = _LIST_SHARE * self.parts * self.capacity
-        is_open, bits = next((it for it in choices if self._listed(*it) <= room), choices[-1])
+        is_open, bits = self.bracket(may_be_open=not problem.edge and ceiling is None)
         arguments: Arguments = {
             **problem.cut_arguments(),
             **({} if ceiling is None else {"values": 0, "indices": 0, "ks": 0}),
@@ -104,6 +114,13 @@ class Spread:
 
 def launches(problem: Problem, target: Target) -> int:
     return 3 + target.manifest.only("giant", problem.bits)["passes"]
+
+
+def work(problem: Problem, target: Target, rows: int) -> Work:
+    """Winners that the lists cannot hold are written in a second pass."""
+    is_open, _ = Spread.of(problem, target, rows).bracket(may_be_open=True)
+    passes = 1 if problem.edge or is_open else 2
+    return Work(launches(problem, target), passes, target.multiprocessors)
 
 
 def plan(problem: Problem, target: Target, rows: int) -> Plan:

@@ -31,7 +31,9 @@ def _long(dtype: str, n: int, given: Sequence[str], target: Target, rows: int) -
     passes = 2 if "top_k" in given else weighings  # Most rows with a top_k take a list.
     launches = _FIXED_STEPS + problem.element_bytes * ("top_p" in given)
     launches += giant.launches(problem, target) * ("top_k" in given)
-    if giant.pays(target, rows, problem.row_bytes, cluster, passes, launches):
+    # Spreading saves none of the weighing, so it gains only where teams leave half of the GPU idle.
+    spread = giant.Work(launches, passes=1, most_rows=target.multiprocessors // (2 * cluster))
+    if giant.pays(target, rows, problem.row_bytes, cluster, passes, spread):
         return _giant(problem, given, target, rows)
     capacity = kernel["capacity"]
 

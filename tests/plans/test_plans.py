@@ -114,6 +114,14 @@ def test_large_unsorted_selections_take_one_launch_with_a_list_and_no_scratch(ro
     assert launch.arguments["capacity"] * launch.cluster > k and not plan.scratch_bytes
 
 
+@pytest.mark.parametrize("rows", [8, 12, 16, 24, 64])
+def test_long_rows_are_spread_once_a_block_has_no_room_for_the_list(rows):
+    def is_spread(k):
+        return len(Case("float32", rows, 2**22, k, sorted=False).plans()[0].launches) > 1
+
+    assert not is_spread(2048) and is_spread(16384)
+
+
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize("dtype", inputs.DTYPES)
 @pytest.mark.parametrize(("rows", "n"), [(1, 2**26), (2, 2**25 + 1), (1, 2**31 - 1)])

@@ -189,7 +189,13 @@ def test_one_graph_serves_any_lengths():
 @pytest.mark.parametrize("sorted", [True, False])
 @pytest.mark.parametrize(
     ("rows", "n", "k"),
-    [(1, 2**25, 131072), (1, 2**25, 335544), (256, 32768, 8192), (64, 65536, 65536)],
+    [
+        (1, 2**25, 131072),
+        (1, 2**25, 335544),
+        (70, 2**19, 32768),
+        (256, 32768, 8192),
+        (64, 65536, 65536),
+    ],
 )
 def test_a_large_k_keeps_to_its_scratch(rows, n, k, sorted):
     x = jax.random.normal(jax.random.key(0), (rows, n))
