@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from benchmarks import earlier, grid, report
+from benchmarks import grid, report
 from benchmarks.peers import flashinfer, native, quack, unsorted
 
 SECTIONS = (
@@ -119,7 +119,7 @@ def main() -> None:
     if options.only is None:
         measure(options.sections, options.json, options.seed, options.calls)
     if options.only != "build":
-        results = earlier.upgraded(json.loads(options.json.read_text()))
+        results = json.loads(options.json.read_text())
         print(report.markdown(results))
         if options.docs:
             from benchmarks import plot

@@ -326,9 +326,6 @@ def markdown(results: Results, for_docs: bool = False) -> str:
         ("scaling", "Scaling and scratch memory", lambda: _scaling(results)),
         ("plain", "The plain JAX path", side_by_side("plain")),
         ("export", "Exports with a symbolic batch", side_by_side("export")),
-        ("earlier data", "Forward by kind of data", side_by_side("earlier data")),
-        ("earlier scaling", "With ten times the rows or length", side_by_side("earlier scaling")),
-        ("earlier routers", "Routers, forward plus backward", side_by_side("earlier routers")),
     ]
     introduction = (
         "# Benchmark results\n\nWritten by `python -m benchmarks --docs`, from one run on one "

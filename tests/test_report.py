@@ -1,6 +1,6 @@
-"""The benchmark's tables, from JSON of today's layout and of release 0.1's."""
+"""The benchmark's tables, from its JSON."""
 
-from benchmarks import earlier, report
+from benchmarks import report
 from benchmarks.summary import OURS, PLAIN
 
 RUN = {"card": "A card", "versions": {"jax": "0.9.2"}, "copy_bandwidth": 4e12, "seed": 7}
@@ -8,7 +8,7 @@ RUN = {"card": "A card", "versions": {"jax": "0.9.2"}, "copy_bandwidth": 4e12, "
 
 def tables(**sections):
     in_both = {name: [point, point] for name, point in sections.items()}  # One for each dtype.
-    return report.markdown(earlier.upgraded({**RUN, **in_both}))
+    return report.markdown({**RUN, **in_both})
 
 
 def test_a_loss_is_bold_and_reaches_the_summary():
@@ -16,18 +16,6 @@ def test_a_loss_is_bold_and_reaches_the_summary():
     text = tables(routers={"case": "A model", "forward": forward})
     assert "| SGLang | **0.80×** | **0.80×** |" in text
     assert "| A model | 10.0 / 10.0 | 8.0 / 8.0 | **0.80×** / **0.80×** |" in text
-
-
-def test_the_sections_of_the_first_release_still_print():
-    steps = {"lax.top_k": {"summed": 50.0}, "jax_topk": {"summed": 5.0}}
-    text = tables(
-        data={"shape": [4, 8, 2], "times": {"normal": 5.0, "rounded": 6.0, "constant": 7.0}},
-        scaling={"shape": [1, 9, 3], "runs": {"base": {"time": 4.0}, "rows": {"time": 8.0}}},
-        routers={"router": "Softmax", "experts": 128, "times": steps},
-    )
-    assert "| 4 × 8, 2 | 5.0 / 5.0 | 6.0 / 6.0 | 7.0 / 7.0 |" in text
-    assert "| 1 × 9, 3 | 4.0 / 4.0 | 8.0 / 8.0 | 2.00 / 2.00 |" in text
-    assert "| Softmax | 50.0 / 50.0 | 5.0 / 5.0 | 0.10 / 0.10 |" in text
 
 
 def test_the_summary_names_only_the_peers_that_ran():
