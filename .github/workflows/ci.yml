@@ -16,16 +16,16 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           fetch-depth: 0 # The installs from a git URL clone this checkout.
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           # The last becomes python3. It is the oldest that the project supports.
           python-version: |
             3.13
             3.11
-      - uses: actions/cache@v4
+      - uses: actions/cache@v5
         with:
           path: ~/.cache/jax_topk/ci
           key: cubins-${{ github.run_id }}
