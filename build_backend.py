@@ -8,6 +8,8 @@ from typing import Any
 
 from setuptools.build_meta import *  # noqa: F403
 
+from kernels.toolchain import architectures, assembler
+
 _KERNEL_REQUIREMENTS = [
     "nvidia-cutlass-dsl==4.9.0",
     "cuda-python",
@@ -41,7 +43,14 @@ def _obstacle() -> str | None:
 
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
-    return _KERNEL_REQUIREMENTS if builds_kernels() else []
+    if not builds_kernels():
+        return []
+    asked = os.environ.get("JAX_TOPK_ARCHS")
+    try:
+        archs = architectures.parse(asked) if asked else architectures.default()
+    except ValueError as error:
+        sys.exit(str(error))
+    return [*_KERNEL_REQUIREMENTS, *(it.requirement for it in assembler.needed(archs))]
 
 
 get_requires_for_build_editable = get_requires_for_build_wheel

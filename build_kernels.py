@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kernels.short.configurations import fit
-from kernels.toolchain import architectures, bridge, cache, catalog
+from kernels.toolchain import architectures, assembler, bridge, cache, catalog
 
 OUTPUT = Path(__file__).parent / "jax_topk" / "_built"
 
@@ -23,7 +23,9 @@ def build(archs: Sequence[str], fits: Sequence[str], output: Path) -> None:
         cache.publish([], [], output)
         print(f"no kernels in {output}, as asked")
         return
-    bridge.compiler()  # A missing one is reported before the kernels, and not after.
+    bridge.compiler()  # A missing tool is reported before the kernels, and not after.
+    for needed in assembler.needed(archs):
+        needed.program()
     with ThreadPoolExecutor() as pool:
         bridged = pool.submit(bridge.build, output)
         outcomes = cache.compile_missing((spec, arch) for arch in archs for spec in specs)

@@ -12,6 +12,7 @@ import pytest
 
 import build_backend
 from benchmarks.pages import ROOT
+from kernels.toolchain.assembler import ASSEMBLERS
 
 
 @pytest.fixture
@@ -31,6 +32,33 @@ def requirements(monkeypatch):
 @pytest.mark.parametrize("host", [{}, {"machine": "aarch64", "python": (3, 14), "archs": "all"}])
 def test_linux_compiles_the_kernels(requirements, host):
     assert "nvidia-cutlass-dsl" in requirements(**host)
+
+
+@pytest.mark.parametrize(
+    ("archs", "assemblers"),
+    [
+        ("sm_90", []),
+        ("sm_80,sm_90", ["nvidia-cuda-nvcc-cu12"]),
+        ("sm_120", ["nvidia-cuda-nvcc"]),
+        ("all", ["nvidia-cuda-nvcc-cu12", "nvidia-cuda-nvcc"]),
+    ],
+)
+def test_a_build_fetches_only_the_assemblers_of_its_architectures(requirements, archs, assemblers):
+    names = [it.partition("==")[0] for it in requirements(archs=archs).split()]
+    assert [it for it in names if "nvcc" in it] == assemblers
+
+
+def test_an_unknown_architecture_stops_the_installation(requirements):
+    with pytest.raises(SystemExit, match="JAX_TOPK_ARCHS or --archs is 'sm_75'"):
+        requirements(archs="sm_75")
+
+
+def test_the_extras_have_the_assemblers_that_the_build_asks_for():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    assert ASSEMBLERS["sm_80"].requirement in extras["kernels"]
+    assert {ASSEMBLERS[it].requirement for it in ("sm_100", "sm_120")} == set(extras["blackwell"])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Which GPUs a program may run on, and which of the built architectures they need."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,6 +32,28 @@ def candidates(mesh: Any) -> list[Any]:
     return [default] if default in gpus else gpus
 
 
+def driver_cuda() -> tuple[int, int] | None:
+    """The newest CUDA that the driver supports, such as (12, 8). With no driver, None."""
+    version = ctypes.c_int()
+    try:
+        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return None if failed else (version.value // 1000, version.value % 1000 // 10)
+
+
+def _check_driver(manifest: Manifest, archs: Sequence[str]) -> None:
+    """Raises `NoKernel` if the driver is too old for the cubins of all these architectures."""
+    driver = driver_cuda()
+    needs = {arch: manifest.architectures[arch]["cuda"] for arch in archs}
+    if driver and min(needs.values()) > driver[0]:
+        raise NoKernel(
+            f"the cubins for {archs[0]} need an NVIDIA driver for CUDA {needs[archs[0]]}, but this "
+            f"one is for CUDA {driver[0]}.{driver[1]}. Upgrade the driver (CUDA 13 needs R580 or "
+            "later)"
+        )
+
+
 def _architecture(gpu: Any) -> str | None:
     capability = str(gpu.compute_capability)
     return None if capability in _TEGRA else f"sm_{capability.partition('.')[0]}0"
@@ -41,6 +64,8 @@ def architectures(manifest: Manifest, gpus: Sequence[Any]) -> list[str]:
     needed = {_architecture(gpu) for gpu in gpus}
     served = [arch for arch in manifest.architectures if arch in needed or not gpus]
     if served:
+        if gpus:
+            _check_driver(manifest, served)
         return served
     gpu = gpus[0]
     arch = _architecture(gpus[0])

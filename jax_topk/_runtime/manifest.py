@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 BUILT = Path(__file__).parents[1] / "_built"
-FORMAT = 2
+FORMAT = 3
 _OPERATORS: dict[str, Any] = {
     "+": operator.add,
     "*": operator.mul,

@@ -17,8 +17,9 @@ from typing import Any
 
 from kernels.spec import Spec
 from kernels.toolchain.architectures import ARCHITECTURES
+from kernels.toolchain.cubin import assembler_release
 
-MANIFEST_FORMAT = 2  # Raise it with the run time's `manifest.FORMAT` when a field changes meaning.
+MANIFEST_FORMAT = 3  # Raise it with the run time's `manifest.FORMAT` when a field changes meaning.
 ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("JAX_TOPK_CACHE") or ROOT / "build" / "cache")
 _OBJECTS_PER_COLLECTION = 200_000  # Tracing makes millions, and Python's default is 700.
@@ -138,6 +139,7 @@ def publish(
     for old in output.glob("sm_*"):
         shutil.rmtree(old)
     kernels: dict[str, Any] = {}
+    limits = {arch: ARCHITECTURES[arch]._asdict() for arch in archs}
     for spec in specs:
         for arch in archs:
             record = _record(directory, spec, arch)
@@ -147,6 +149,6 @@ def publish(
             entry["cubins"][arch] = {key: record[key] for key in ("sha256", "symbol", "registers")}
             cubin = _stem(directory, spec, arch).with_suffix(".cubin").read_bytes()
             write_whole(_stem(output, spec, arch).with_suffix(".cubin"), cubin)
-    limits = {arch: ARCHITECTURES[arch]._asdict() for arch in archs}
+            limits[arch]["cuda"] = assembler_release(cubin)[0]  # The driver must support it.
     manifest = {"format": MANIFEST_FORMAT, "architectures": limits, "kernels": kernels}
     write_whole(output / "manifest.json", json.dumps(manifest).encode())

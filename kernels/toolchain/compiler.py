@@ -12,6 +12,7 @@ from kernels.device.kernel import Kernel
 from kernels.encoding import Format
 from kernels.spec import Spec
 from kernels.toolchain.architectures import ARCHITECTURES
+from kernels.toolchain.assembler import ASSEMBLERS
 from kernels.toolchain.cubin import resources
 
 _compile = cute.compile[cute.DisableCuteExtCompile]  # No kernel needs those passes.
@@ -38,14 +39,18 @@ def _assemble(kernel: Kernel, arch: str) -> tuple[bytes, str, str]:
         arguments = [kind(1) for kind in kernel.parameters().values()]
         result = _compile(kernel, Int32(1), *arguments, options=options)
         (symbol,) = result.kernel_info
-        return result.__cubin__, result.__ptx__, symbol
+        cubin, ptx = result.__cubin__, result.__ptx__
+    if arch in ASSEMBLERS:
+        cubin = ASSEMBLERS[arch].assemble(ptx, arch)
+    return cubin, ptx, symbol
 
 
 def compile_kernel(spec: Spec, arch: str) -> Compiled:
     limits = ARCHITECTURES[arch]
     kernel: Kernel = pkgutil.resolve_name(spec.source)(spec, Format(spec.bits, limits.paired))
     kernel.has_clusters = limits.clusters
-    kernel.kernel.set_name_prefix(f"jax_topk_{spec.name}")
+    name = f"jax_topk_{spec.name}"  # The DSL appends "_0".
+    kernel.kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
     cubin, ptx, symbol = _assemble(kernel, arch)
     if resources(cubin).stack_bytes and kernel.resident_blocks != 1:
         kernel.resident_blocks = 1  # The assembler spilled to fit more blocks on an SM.

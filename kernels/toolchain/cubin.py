@@ -1,5 +1,6 @@
-"""Reads a kernel's parameter sizes and resource use from its cubin, an ELF file."""
+"""Reads a kernel's parameter sizes, resource use and assembler from its cubin, an ELF file."""
 
+import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -43,3 +44,11 @@ def resources(cubin: bytes) -> Resources:
             _, counts[kind] = struct.unpack("<II", payload)
     ordered_sizes = [sizes[ordinal] for ordinal in sorted(sizes)]
     return Resources(ordered_sizes, counts[_REGISTER_COUNT], counts[_FRAME_SIZE])
+
+
+def assembler_release(cubin: bytes) -> tuple[int, int]:
+    """The CUDA release of the ptxas that made it, such as (12, 6)."""
+    if note := re.search(rb"ptxas\0Cuda compilation tools, release (\d+)\.(\d+)", cubin):
+        return int(note[1]), int(note[2])
+    (version,) = struct.unpack_from("<I", cubin, 0x14)  # Older cubins have it as the ELF version.
+    return divmod(version, 10)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from importlib import metadata
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -16,7 +17,7 @@ from jax_topk._runtime import manifest
 from kernels.long import MaximaSpec
 from kernels.short import ShortSpec
 from kernels.short.configurations import fit
-from kernels.toolchain import architectures, bridge, cache
+from kernels.toolchain import architectures, assembler, bridge, cache, cubin
 from tests import sanitize
 from tests.support import inputs
 
@@ -90,10 +91,44 @@ def test_a_kernel_depends_on_all_that_it_imports():
     assert {"kernels/long/rows.py", "kernels/device/ptx.py", "kernels/encoding.py"} <= files
 
 
-def test_the_sanitizers_filter_lets_every_kernel_through():
-    """A tool reports no errors for a kernel that it skips."""
-    cubins = [it for kernel in manifest.installed().kernels for it in kernel["cubins"].values()]
-    assert cubins and all(it["symbol"].startswith(sanitize.PREFIX) for it in cubins)
+def test_a_profile_shows_the_kernels_own_name():
+    """The sanitizers select kernels by its prefix, and report no errors for one that they skip."""
+    for kernel in manifest.installed().kernels:
+        symbols = {it["symbol"] for it in kernel["cubins"].values()}
+        assert symbols == {f"{sanitize.PREFIX}{kernel.name}_0"}
+
+
+def check_assembler(arch, image):
+    """ptxas 12.8 to 13.2 can emit wrong code. Only sm_90's machine code is tested on a GPU."""
+    release = cubin.assembler_release(image)
+    assert release >= (12, 0) and (arch == "sm_90" or not (12, 8) <= release < (13, 3))
+    assert arch != "sm_80" or release[0] == 12  # It keeps to driver R525.
+    return release
+
+
+def test_the_assembler_of_every_installed_cubin():
+    built = manifest.installed()
+    for arch, limits in built.architectures.items():
+        releases = {check_assembler(arch, kernel.cubin(arch)) for kernel in built.kernels}
+        assert [release[0] for release in releases] == [limits["cuda"]]
+
+
+@needs_dsl
+@pytest.mark.parametrize("arch", assembler.ASSEMBLERS)
+def test_the_assembler_of_each_architecture(arch):
+    pinned = assembler.ASSEMBLERS[arch]
+    if not any(metadata.distributions(name=pinned.package)):
+        pytest.skip(f"needs {pinned.requirement}")
+    assert not any(cache.compile_missing([(SMALL, arch)]).values())
+    release = check_assembler(arch, (cache.CACHE / arch / f"{SMALL.name}.cubin").read_bytes())
+    assert pinned.version.startswith("{}.{}.".format(*release))
+
+
+def test_an_assembler_of_another_version_is_refused(monkeypatch, tmp_path):
+    other = assembler.Assembler("nvidia-cuda-nvcc-cu12", "12.0.0")
+    monkeypatch.setitem(assembler.ASSEMBLERS, "sm_80", other)
+    with pytest.raises(SystemExit, match=r"pip install nvidia-cuda-nvcc-cu12==12\.0\.0"):
+        build_kernels.main(["--archs", "sm_80", "--output", str(tmp_path)])
 
 
 @pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
@@ -156,9 +191,9 @@ def test_parameters_that_differ_from_the_manifest_are_rejected():
     from kernels.toolchain import compiler
 
     kernel = manifest.installed().only("maxima", 32)
-    cubin, sizes = kernel.cubin(next(iter(kernel["cubins"]))), dict(kernel["parameters"])
-    compiler.check(cubin, sizes, 0, 1)
+    image, sizes = kernel.cubin(next(iter(kernel["cubins"]))), dict(kernel["parameters"])
+    compiler.check(image, sizes, 0, 1)
     with pytest.raises(compiler.KernelRejected, match="but the manifest would say"):
-        compiler.check(cubin, {**sizes, "n": 4}, 0, 1)
+        compiler.check(image, {**sizes, "n": 4}, 0, 1)
     with pytest.raises(compiler.KernelRejected, match="bytes of shared memory"):
-        compiler.check(cubin, sizes, 2, 1)
+        compiler.check(image, sizes, 2, 1)

@@ -5,6 +5,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import jax
 import numpy as np
@@ -128,6 +129,22 @@ def fail_each_driver_call():
 
 def test_driver_errors_name_the_call_and_the_kernel():
     assert with_fake_driver(fail_each_driver_call)[-1] == "recovered"
+
+
+def launch_a_cubin_of_cuda_13():
+    emulator.install()
+    cubin = manifest.Kernel.cubin
+    note = b"ptxas\0Cuda compilation tools, release 13.3, V13.3.73\0"
+    with mock.patch.object(manifest.Kernel, "cubin", lambda *it: cubin(*it) + note):
+        os.environ["FAKE_DRIVER"] = "12080"
+        fails(r"needs an NVIDIA driver for CUDA 13, but this one is for CUDA 12\.8.*R580", topk, X)
+        os.environ["FAKE_DRIVER"] = "13000"
+        jax.block_until_ready(topk(X))
+
+
+def test_a_driver_that_is_too_old_for_a_cubin_loads_nothing():
+    lines = with_fake_driver(launch_a_cubin_of_cuda_13)
+    assert [line.split()[0] for line in lines] == ["load", "launch"]
 
 
 def make_wrong_calls():

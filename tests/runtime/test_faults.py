@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 import shutil
+import subprocess
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -56,7 +57,7 @@ DAMAGE = {
     "stale cubin": (each("*/short_*", swap_for_another_kernel), "cubin .* is truncated or stale"),
     "missing manifest": (each("manifest.json", Path.unlink), "manifest .* is missing"),
     "truncated manifest": (each("manifest.json", truncate), "manifest .* is truncated"),
-    "old manifest": (rewrite('"format": 2', '"format": 0'), "is stale: format 0"),
+    "old manifest": (rewrite(f'"format": {manifest.FORMAT}', '"format": 0'), "is stale: format 0"),
     "other parameters": (rewrite('"smallest"', '"largest"'), "stale: .* takes other parameters"),
     "other fields": (
         rewrite('"rows_per_block": ', '"rows": '),
@@ -120,8 +121,28 @@ def test_a_display_card_does_not_turn_off_the_kernels(built, monkeypatch):
     [("8.9", "sm_80"), ("9.0", "sm_90"), ("10.3", "sm_100"), ("12.0", "sm_120")],
 )
 def test_a_gpu_gets_its_own_architecture_alone(capability, arch):
-    every = manifest.Manifest({name: {} for name in ARCHITECTURES}, ())
+    every = manifest.Manifest({name: {"cuda": 12} for name in ARCHITECTURES}, ())
     assert gpus.architectures(every, [card(capability)]) == [arch]
+
+
+def test_a_driver_that_is_too_old_for_the_cubins(built, monkeypatch):
+    rewrite('"cuda": 12', '"cuda": 13')(built)
+    arch = next(iter(manifest.installed().architectures))
+    monkeypatch.setattr(gpus, "visible", lambda: [card(f"{arch[3:-1]}.0")])
+    monkeypatch.setattr(gpus, "driver_cuda", lambda: (12, 8))
+    message = f"cubins for {arch} need an NVIDIA driver for CUDA 13, .* CUDA 12.8. .*R580"
+    with pytest.warns(UserWarning, match=message):
+        assert launches(partial(jax_topk.topk, k=8), X) == 0
+    with pytest.raises(ValueError, match=message):
+        launches(partial(jax_topk.topk, k=8, implementation="cuda"), X)
+    monkeypatch.setattr(gpus, "driver_cuda", lambda: (13, 0))
+    assert launches(partial(jax_topk.topk, k=8, implementation="cuda"), X) == 1
+
+
+@pytest.mark.gpu
+def test_the_driver_tells_its_version():
+    major, minor = gpus.driver_cuda()
+    assert f" {major}.{minor} " in subprocess.check_output(["nvidia-smi"], text=True)
 
 
 def test_a_missing_bridge(tmp_path):

@@ -23,7 +23,7 @@ PARAMETERS = {"source": 8, "bias": 8, "target": 8, "scale": 4, "offset": 4}
 PTX = """.version 7.8
 .target sm_90
 .address_size 64
-.visible .entry jax_topk_probe_kernel_(
+.visible .entry jax_topk_probe_0(
   .param .u64 probe_param_0,
   .param .u64 probe_param_1,
   .param .u64 probe_param_2,
@@ -81,7 +81,7 @@ def probe(kernels, tmp_path, monkeypatch):
     if kernels == "emulator" and os.environ["FAKE_CAPABILITY"] == "80":
         pytest.skip("needs an architecture with clusters")
     image = PTX.encode() if kernels == "gpu" else b"\x7fELF"
-    facts = {"sha256": hashlib.sha256(image).hexdigest(), "symbol": "jax_topk_probe_kernel_"}
+    facts = {"sha256": hashlib.sha256(image).hexdigest(), "symbol": "jax_topk_probe_0"}
     cubins = dict.fromkeys(manifest.installed().architectures, facts)
     for arch in cubins:
         (tmp_path / arch).mkdir()

@@ -59,6 +59,7 @@ class Driver {
     return driver;
   }
 
+  Call<int*> version{this, "cuDriverGetVersion"};
   Call<Handle*> current_context{this, "cuCtxGetCurrent"};
   Call<Handle, unsigned long long*> context_id{this, "cuCtxGetId"};
   Call<int*> current_device{this, "cuCtxGetDevice"};

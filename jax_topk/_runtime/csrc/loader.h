@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <tuple>
@@ -72,9 +73,26 @@ inline const Variant& VariantForDevice(const Program& program, std::string_view 
        "a GPU that has no kernels, use jax.default_device or pass implementation=\"xla\".");
 }
 
+// A driver runs the cubins of its own major version of CUDA, and older ones. A note in the cubin
+// names its assembler's version. Only CUDA 12 can leave it out, and every driver here has that.
+inline void CheckDriverRuns(const Image& image) {
+  constexpr char kNote[] = "ptxas\0Cuda compilation tools, release ";
+  size_t note = image.cubin.find(kNote, 0, sizeof kNote - 1);
+  if (note == std::string::npos) return;
+  long needed = std::strtol(image.cubin.c_str() + note + sizeof kNote - 1, nullptr, 10);
+  int version;
+  Driver::Get().version(image.name, &version);
+  if (version / 1000 < needed) {
+    Fail("kernel ", image.name, " needs an NVIDIA driver for CUDA ", needed,
+         ", but this one is for CUDA ", version / 1000, ".", version % 1000 / 10,
+         ". Upgrade the driver (CUDA 13 needs R580 or later), or pass implementation=\"xla\".");
+  }
+}
+
 inline Handle LoadFunction(const Image& image, bool has_clusters) {
   const Driver& driver = Driver::Get();
   Handle module, function;
+  CheckDriverRuns(image);
   driver.load_module(image.name, &module, image.cubin.data());
   driver.find_function(image.name, &function, module, image.symbol.c_str());
   // Launches of one kernel differ in shared memory, so allow the device's most once and for all.

@@ -3,6 +3,7 @@
 // $FAKE_PTX is the build cache, $FAKE_CAPABILITY the GPU, and $FAKE_CONTEXT its context. The call
 // named in $FAKE_FAILURE fails. With $FAKE_LOG set, it prints loads and launches and runs nothing.
 // $FAKE_MOST_CLUSTER is the largest cluster that fits. $FAKE_REVERSED sets `reversed`.
+// $FAKE_DRIVER is the driver's CUDA version, such as 13000.
 #pragma once
 
 #include <memory>
@@ -84,6 +85,11 @@ int cuCtxGetCurrent(void** context) { return *context = nullptr, Status(__func__
 int cuCtxGetDevice(int* device) { return *device = 0, Status(__func__); }
 int cuFuncGetAttribute(int* value, int, void*) { return *value = 0, Status(__func__); }
 
+int cuDriverGetVersion(int* version) {
+  *version = std::stoi(Setting("FAKE_DRIVER", "13000"));
+  return Status(__func__);
+}
+
 int cuCtxGetId(void*, unsigned long long* id) {
   *id = Capability() + 1000 * std::stoi(Setting("FAKE_CONTEXT", "1"));
   return Status(__func__);
@@ -103,7 +109,9 @@ int cuModuleLoadData(void** module, const void* image) {
 
 int cuModuleGetFunction(Function** function, void*, const char* symbol) {
   std::string name = symbol + std::strlen("jax_topk_");
-  *function = new Function{name.substr(0, name.find("_kernel_")), nullptr, {}};
+  // The name is followed by "_0", or in the stored fixtures by "_kernel_" and more.
+  size_t end = std::min(name.find("_kernel_"), name.rfind('_'));
+  *function = new Function{name.substr(0, end), nullptr, {}};
   if (!Logs()) {
     std::string arch = "/sm_" + std::to_string(Capability() / 10) + "0/";
     (*function)->code.reset(new Code(Setting("FAKE_PTX") + arch + (*function)->name + ".ptx"));
