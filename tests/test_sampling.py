@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from scipy import stats
 
 import jax_topk
-from jax_topk._reference import sampler_oracle
+from jax_topk._reference import oracle, sampler_oracle
 from jax_topk._reference.sampler import Settings
 from tests.conftest import GPU
 from tests.support import inputs, reference, samplers
@@ -49,6 +49,17 @@ def kept(x, implementation, **settings):
 )
 def test_what_is_kept(implementation, x, settings, expected):
     assert kept(x, implementation, **settings) == [expected]
+
+
+@pytest.mark.parametrize("n", [4, 20011])
+@pytest.mark.parametrize("dtype", inputs.DTYPES)
+def test_a_min_p_from_one_keeps_only_the_maximum_however_close_the_rest(implementation, dtype, n):
+    """The gaps are denormal, or become so at a high temperature."""
+    x = np.zeros((4, n), jnp.dtype(dtype))
+    oracle.bits(x)[:2, :3], x[2:, :3] = (1, 3, 2), (1e-7, 3e-7, 2e-7)
+    given = Settings(np.float32([1, 1, 3e38, np.inf]), min_p=np.float32([2, 1, 1, 2]))
+    cuts, tokens = samplers.check(x, given, implementation)
+    assert cuts.tolist() == x[:, 1].tolist() and tokens.tolist() == [1] * 4
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [("float16", 0x7C01), ("bfloat16", 0x7F81)])
@@ -105,6 +116,46 @@ def test_every_kind_of_row_with_any_settings(implementation, dtype, rows, n):
 def test_mass_is_right_over_a_whole_vocabulary(implementation, spread):
     x = spread * inputs.normal((4, 151936)) - np.float32([[0], [100], [0], [0]])
     samplers.check(x, Settings(top_p=np.float32([0.5, 0.9, 0.99, 0.99999])), implementation)
+
+
+def peak_over_a_tail(n, dtype="float32"):
+    """Each logit of the tail has 6.6e-12 of the peak's probability. Also the tail's total."""
+    return jnp.full(n, -25.75, dtype).at[0].set(0), (n - 1) * np.exp(-25.75)
+
+
+@pytest.mark.parametrize(
+    ("implementation", "n"),
+    [
+        ("cpu", 2**24),
+        ("emulator", 2**24),
+        *(pytest.param("gpu", n, marks=pytest.mark.gpu) for n in (2**24, 2**26, 2**30, 2**31 - 1)),
+    ],
+    indirect=["implementation"],
+)
+def test_a_long_tail_counts_in_the_log_probability(implementation, n):
+    """The exact value is -1.1e-4 for 2**24 logits, so its own size bounds the error too."""
+    x, tail = peak_over_a_tail(n, "float32" if n <= 2**26 else "bfloat16")
+    token, logprob = jax_topk.sample(KEY, x, logprobs=True, implementation=implementation)
+    exact = float(x[token]) - np.log1p(tail)
+    assert abs(float(logprob) - exact) < min(1e-4, abs(exact) / 20)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "rows", "n"),
+    [
+        ("emulator", 1, 2**24),
+        *(
+            pytest.param("gpu", *shape, marks=pytest.mark.gpu)
+            for shape in ((1, 2**24), (150, 2**24), (1, 2**26), (1, 2**30))
+        ),
+    ],
+    indirect=["kernels"],
+)
+def test_a_long_tail_counts_in_the_mass_of_top_p(kernels, rows, n):
+    x, tail = peak_over_a_tail(n, "bfloat16")
+    cut = partial(jax_topk.threshold, jnp.tile(x, (rows, 1)), implementation="cuda")
+    assert cut(top_p=1 / (1 + tail) + 1e-5).tolist() == [-25.75] * rows
+    assert cut(top_p=1 / (1 + tail) - 1e-5).tolist() == [0] * rows
 
 
 def fits(counts, probabilities):

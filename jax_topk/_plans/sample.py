@@ -33,7 +33,8 @@ def _long(dtype: str, n: int, given: Sequence[str], target: Target, rows: int) -
     launches += giant.launches(problem, target) * ("top_k" in given)
     # Spreading saves none of the weighing, so it gains only where teams leave half of the GPU idle.
     spread = giant.Work(launches, passes=1, most_rows=target.multiprocessors // (2 * cluster))
-    if giant.pays(target, rows, problem.row_bytes, cluster, passes, spread):
+    pays = giant.pays(target, rows, problem.row_bytes, cluster, passes, spread)
+    if pays or _refines(problem, given, target):
         return _giant(problem, given, target, rows)
     capacity = kernel["capacity"]
 
@@ -51,6 +52,12 @@ def _long(dtype: str, n: int, given: Sequence[str], target: Target, rows: int) -
         "most_listed": most_listed(shift),
     }
     return Plan([Launch(kernel, arguments, blocks_per_row=cluster, cluster=cluster)])
+
+
+def _refines(problem: Problem, given: Sequence[str], target: Target) -> bool:
+    """Whether the row is so long that its masses need a finer unit. Only `_giant` finds one."""
+    kernel = target.manifest.only("sample_giant", problem.bits, dtype=problem.dtype)
+    return problem.n > kernel["most_unrefined"] and ("top_p" in given or "bits" in given)
 
 
 def _operands(n: int, given: Sequence[str]) -> Arguments:
@@ -72,6 +79,7 @@ def _giant(problem: Problem, given: Sequence[str], target: Target, rows: int) ->
     spread = giant.Spread.of(problem, target, rows, kernel["ledger_bytes"])
     only_top_k = "top_k" in given and not {"top_p", "min_p", "bits"}.intersection(given)
     turns = kernel["turns"] if "top_p" in given else 0
+    refines = _refines(problem, given, target)
 
     def launch(step: str, blocks: int, turn: int = 0) -> Launch:
         arguments: Arguments = {
@@ -83,12 +91,14 @@ def _giant(problem: Problem, given: Sequence[str], target: Target, rows: int) ->
             "step": kernel["steps"][step],
             "turn": turn,
             "only_top_k": only_top_k,
+            "refines": refines,
         }
         return Launch(kernel, arguments, blocks_per_row=blocks)
 
     infinity = last_infinity(problem.dtype, smallest=True) >> (32 - problem.bits)
     launches = [
         launch("peak", 1 if only_top_k else spread.parts),
+        *([launch("total", spread.parts)] if refines else []),
         *(spread.search(ceiling=infinity) if "top_k" in given else ()),
         *(launch("weigh", spread.parts, turn) for turn in range(turns)),
         *([] if only_top_k else [launch("add_up", spread.parts, turns)]),

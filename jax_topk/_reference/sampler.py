@@ -64,8 +64,9 @@ class _Row(NamedTuple):
         if k is not None or p is not None:
             kept &= self.keys >= self._floor(jnp.flip(lax.sort(self.keys, is_stable=False), -1))
         if min_p is not None:
-            deepest = jnp.where(min_p > 0, jnp.maximum(-jnp.log(min_p), 0), math.inf)
-            kept &= self.depth(self.keys) <= deepest
+            deepest = jnp.where(min_p > 0, -jnp.log(min_p), math.inf)
+            # A tiny depth can round to 0, so the keys decide where only the peak is kept.
+            kept &= jnp.where(min_p >= 1, self.keys == self.peak, self.depth(self.keys) <= deepest)
         return kept
 
     def _floor(self, ranked: Array) -> Array:

@@ -26,6 +26,7 @@ from kernels.device.views import FLOAT, WIDE, WORD, View, record
 from kernels.encoding import QUAD
 from kernels.sample import THREADS
 from kernels.sample.candidates import Candidates, Logits
+from kernels.sample.settings import Kept, Masses
 
 MassOf = Callable[[Float32], Int64]  # 0 for a logit that is not kept.
 MOST_AT_ONCE = QUAD * THREADS  # The logits that the last step takes.
@@ -46,11 +47,15 @@ class Drawn(NamedTuple):
     logprobs: Pointer  # Or 0.
     row: Int32 | Int64
 
-    def write(self, token: Int32, mass: Int64, total: Int64, greedy: Boolean) -> None:
+    def write(
+        self, token: Int32, logit: Float32, masses: Masses, total: Int64, greedy: Boolean
+    ) -> None:
+        """A rare token's mass has few digits, so its log-probability comes from its logit."""
         View(self.tokens, WORD)[self.row] = token
         with when(self.logprobs != 0):
-            share = Float32(mass) * floats.reciprocal(Float32(total))
-            is_certain = greedy | (mass == total)
+            level = masses.level(logit)
+            share = masses.unrounded(level) * floats.reciprocal(Float32(total))
+            is_certain = greedy | (masses.at(level) == total)
             logprob = choose(is_certain, Float32(0), cute.arch.fmin(ptx.log2(share), 0.0))
             View(self.logprobs, FLOAT)[self.row] = logprob * math.log(2)
 
@@ -95,7 +100,7 @@ class Draw:
     def __call__(
         self,
         candidates: Candidates,
-        mass_of: MassOf,
+        kept: Kept,
         mine: Int64,
         team: Team,
         drawn: Drawn,
@@ -104,21 +109,21 @@ class Draw:
         stretch = Vars(Stretch(Int32(0), candidates.count, Int64(0)))  # A list is short as it is.
         with when(~candidates.is_listed):
             stretch.values = self._in_team(candidates, mine, team)
-        self.within(candidates, mass_of, Stretch(*stretch.values), drawn)
+        self.within(candidates, kept, Stretch(*stretch.values), drawn)
 
-    def within(self, candidates: Candidates, mass_of: MassOf, start: Stretch, drawn: Drawn) -> None:
+    def within(self, candidates: Candidates, kept: Kept, start: Stretch, drawn: Drawn) -> None:
         """Narrows a stretch until each thread can take four of its logits, and then picks one."""
         stretch = Vars(start)
         with repeat(lambda: Stretch(*stretch.values).length > MOST_AT_ONCE):
             first, length, target = stretch.values
             run = candidates.in_part(first, length)
-            mine = added_up(candidates.coding.logits(run), mass_of)
+            mine = added_up(candidates.coding.logits(run), kept.mass)
             (scan,) = self.meeting.scan(mine)
             stretch.values = self._narrow(
                 mine, scan, Stretch(first + run.first, run.length, target)
             )
         with when(Stretch(*stretch.values).length != 0):
-            self._pick(candidates, mass_of, Stretch(*stretch.values), drawn)
+            self._pick(candidates, kept, Stretch(*stretch.values), drawn)
 
     def _in_team(self, candidates: Candidates, mine: Int64, team: Team) -> Stretch:
         """The warp's share that holds the target. It is empty in all blocks but one."""
@@ -145,20 +150,19 @@ class Draw:
         sync_block()
         return Stretch(*mailbox.get())
 
-    def _pick(
-        self, candidates: Candidates, mass_of: MassOf, stretch: Stretch, drawn: Drawn
-    ) -> None:
+    def _pick(self, candidates: Candidates, kept: Kept, stretch: Stretch, drawn: Drawn) -> None:
         first, length, target = stretch
         steps = [QUAD * thread_index() + i for i in range(QUAD)]
         logits = [candidates.logit_at(first + step, step < length) for step in steps]
-        masses = [choose(i < length, mass_of(it), 0) for i, it in zip(steps, logits, strict=True)]
+        masses = [choose(i < length, kept.mass(it), 0) for i, it in zip(steps, logits, strict=True)]
         (scan,) = self.meeting.scan(sum(masses[1:], masses[0]))
         total = choose(candidates.is_listed, scan.total(), self.total[0])
         target = choose(candidates.is_listed, ptx.high_product(self.fraction[0], total), target)
         before = scan.before()
-        for step, mass in zip(steps, masses, strict=True):
+        for step, logit, mass in zip(steps, logits, masses, strict=True):
             with when(_holds(before, mass, target)):
-                drawn.write(candidates.index_at(first + step), mass, total, self.greedy[0] != 0)
+                token = candidates.index_at(first + step)
+                drawn.write(token, logit, kept.masses, total, self.greedy[0] != 0)
             before = before + mass
 
 

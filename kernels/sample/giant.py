@@ -1,6 +1,7 @@
 """The sampler for a giant row, on the whole GPU. Each block has a *part* of the row.
 
     PEAK      each part's largest logit, and the row's k
+    TOTAL     for a very long row, each part's whole mass, from which the masses get a finer unit
     ...       if there is a top_k, the launches of kernels/cut find the k-th
     WEIGH     for top_p, histograms of mass over an ever narrower range of keys
     ADD_UP    each part's kept mass, or its lowest kept logit
@@ -32,9 +33,9 @@ from kernels.sample import THREADS, SampleSpec
 from kernels.sample.candidates import Candidates, Coding, Logits, largest, lowest_kept
 from kernels.sample.draw import Draw, Drawn, Stretch, added_up
 from kernels.sample.nucleus import Range
-from kernels.sample.settings import Kept, Masses, Settings
+from kernels.sample.settings import MOST_UNREFINED, Kept, Masses, Settings
 
-STEPS = PEAK, WEIGH, ADD_UP, PICK = range(4)
+STEPS = PEAK, TOTAL, WEIGH, ADD_UP, PICK = range(5)
 _COPIES = 16  # Of each bin, for the lanes: fewer make them queue, and more take longer to add up.
 
 
@@ -45,6 +46,7 @@ class Notes(NamedTuple):
     ranges: View  # Before each histogram, and after the last.
     histograms: View
     peaks: View  # Of each part.
+    totals: View  # Of each part.
     results: View  # Of each part: a mass, or a logit.
 
     @classmethod
@@ -54,7 +56,8 @@ class Notes(NamedTuple):
         ranges = arena.take(Item(16), turns + 1)
         histograms = arena.take(Item(MOST_BINS * WIDE.size), turns)
         peaks = arena.take(FLOAT, MOST_PARTS)
-        return cls(cut, ranges, histograms, peaks, arena.take(WIDE, MOST_PARTS))
+        totals, results = (arena.take(WIDE, MOST_PARTS) for _ in range(2))
+        return cls(cut, ranges, histograms, peaks, totals, results)
 
 
 class Shared(NamedTuple):
@@ -87,12 +90,13 @@ class GiantSampler(Kernel):
 
     def facts(self) -> dict[str, Any]:
         Notes.take(arena := Arena(0))
-        steps = dict(zip(("peak", "weigh", "add_up", "pick"), STEPS, strict=True))
+        steps = dict(zip(("peak", "total", "weigh", "add_up", "pick"), STEPS, strict=True))
         return {
             **super().facts(),
             "ledger_bytes": arena.size(),
             "turns": self.turns,
             "steps": steps,
+            "most_unrefined": MOST_UNREFINED,
         }
 
     def layout(self, arena: Arena) -> Shared:
@@ -120,6 +124,7 @@ class GiantSampler(Kernel):
         step: Int32,
         turn: Int32,  # Which weighing this is, from 0. For ADD_UP, how many there were.
         only_top_k: Int32,  # Whether the result is the k-th logit.
+        refines: Int32,  # Whether the plan has the step TOTAL.
     ) -> None:
         row_index, team = Team.of_block(team_shift, can_be_several=False)
         settings = Settings.of(row_index, Int32(n), temperature, top_k, top_p, min_p)
@@ -135,8 +140,10 @@ class GiantSampler(Kernel):
                 self.take_peak(block)
         with when((step == PICK) & (only_top_k != 0)):
             self.write_cut(cut, self.coding.of_key(notes.cut.outcome(self.fmt.bits).low))
-        with when((step != PEAK) & (only_top_k == 0)):
-            kept, keys = self.kept_so_far(block, turn, step == PICK)
+        with when(step == TOTAL):
+            self.take_total(block)
+        with when((step >= WEIGH) & (only_top_k == 0)):
+            kept, keys = self.kept_so_far(block, turn, step == PICK, refines != 0)
             with when((step == WEIGH) & (keys.low != keys.high)):
                 self.weigh(block, keys, kept.masses, turn)
             with when(step == ADD_UP):
@@ -159,9 +166,9 @@ class GiantSampler(Kernel):
         cut.set(0, floats.from_float(logit, self.coding.dtype), thread_index() == 0)
 
     def ask_for_kth(self, block: Block, is_result: Boolean) -> None:
-        """A k of 0 asks for nothing. A greedy row needs no search if it has its peak."""
-        k, greedy = block.settings.k, block.settings.greedy
-        k = choose(is_result, choose(k == 0, block.length, k), choose(greedy, Int32(0), k))
+        """A k of 0 asks for nothing. A k of 1 needs no search if the row has its peak."""
+        k = block.settings.k
+        k = choose(is_result, choose(k == 0, block.length, k), choose(k == 1, Int32(0), k))
         block.notes.cut.k.set(0, k, (thread_index() | block.team.rank) == 0)
 
     def take_peak(self, block: Block) -> None:
@@ -172,14 +179,36 @@ class GiantSampler(Kernel):
         (peak,) = block.shared.meetings[0].reduce(("max", largest(self.logits(block.part(rank)))))
         notes.peaks.set(rank, peak, thread_index() == 0)
 
-    def kept_so_far(self, block: Block, turn: Int32, is_noted: Boolean) -> tuple[Kept, Range]:
+    def peak(self, block: Block) -> Float32:
+        peaks = self.of_each_part(block, block.notes.peaks)
+        return block.shared.meetings[0].reduce(("max", peaks))[0]
+
+    def take_total(self, block: Block) -> None:
+        masses = Masses.under(self.peak(block), block.settings, block.length)
+        mine = added_up(self.logits(block.part(block.team.rank)), masses.of)
+        (total,) = block.shared.meetings[1].reduce(("add", mine))
+        block.notes.totals.set(block.team.rank, total, thread_index() == 0)
+
+    def masses(self, block: Block, peak: Float32, refines: Boolean) -> Masses:
+        coarse = Masses.under(peak, block.settings, block.length)
+        unit = Var(coarse.unit)
+        with when(refines):
+            mine = block.notes.totals.get(thread_index(), thread_index() < block.team.size, 0)
+            (total,) = block.shared.meetings[1].reduce(("add", mine))
+            sync_block()  # The later steps use this meeting again.
+            unit.value = coarse.refined(total, block.length).unit
+        return coarse._replace(unit=unit.value)
+
+    def kept_so_far(
+        self, block: Block, turn: Int32, is_noted: Boolean, refines: Boolean
+    ) -> tuple[Kept, Range]:
         """What is kept after `turn` weighings, and the keys that the floor may yet rise to."""
         notes, settings, coding = block.notes, block.settings, self.coding
         histogram = block.shared.histogram.started(THREADS)
-        (peak,) = block.shared.meetings[0].reduce(("max", self.of_each_part(block, notes.peaks)))
-        masses = Masses.under(peak, settings, block.length)
-        floor = Var(choose(settings.greedy, peak, -math.inf))
-        with when((settings.k != 0) & ~settings.greedy):
+        peak = self.peak(block)
+        masses = self.masses(block, peak, refines)
+        floor = Var(choose(settings.k == 1, peak, -math.inf))
+        with when(settings.k > 1):
             floor.value = coding.of_key(notes.cut.outcome(self.fmt.bits).low)
         low = coding.key(floor.value)
         start = Range(low, choose(settings.p < 1, coding.key(peak), low), Int64(0))
@@ -237,4 +266,4 @@ class GiantSampler(Kernel):
         candidates = Candidates(
             self.coding, Boolean(False), List(nothing, nothing, Int32(0)), Int32(0), whole
         )
-        draw.within(candidates, kept.mass, stretch, drawn)
+        draw.within(candidates, kept, stretch, drawn)

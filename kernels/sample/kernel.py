@@ -117,7 +117,7 @@ class Sampler(Kernel):
             kept = Kept(Masses.under(peak, settings, length), floor, settings.too_deep)
             kept, mass = self.top_p(shared, candidates, kept, settings, draws, crew)
             with when(draws):
-                shared.draw(candidates, kept.mass, mass, crew, Drawn(result, logprobs, row_index))
+                shared.draw(candidates, kept, mass, crew, Drawn(result, logprobs, row_index))
             with when(~draws):
                 cut = View(result, element(self.fmt)).at(row_index)
                 self.write_cut(shared, candidates, kept, settings, crew, cut)

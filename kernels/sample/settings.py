@@ -13,6 +13,9 @@ from kernels.device.views import FLOAT, WORD, View
 _ONE = 0x3F800000  # The bits of 1.0.
 _LEAST_SCALE, _MOST_SCALE = 2.0**-149, 2.0**127  # Neither 0 nor inf, which would make NaNs.
 _TOTAL_BITS = 62  # A whole row's mass stays within them.
+# Each mass is rounded by up to 1/2. In a row of up to this length, the sum of that stays under 1e-5
+# of the peak's mass. A longer row needs `Masses.refined`.
+MOST_UNREFINED = 2**23
 
 
 class Settings(NamedTuple):
@@ -37,7 +40,8 @@ class Settings(NamedTuple):
         scale = 2 * math.log2(math.e) / temperature
         scale = cute.arch.fmin(cute.arch.fmax(scale, _LEAST_SCALE), _MOST_SCALE)
         deepest = choose(min_p > 0, cute.arch.fmax(-ptx.log2(min_p), 0.0), math.inf)
-        k = choose(greedy, Int32(1), choose(below(k, n), maximum(k, 0), 0))
+        # A tiny depth can round to 0, so a min_p that keeps only the peak becomes a k of 1.
+        k = choose(greedy | (min_p >= 1), Int32(1), choose(below(k, n), maximum(k, 0), 0))
         return cls(greedy, scale, k, choose(greedy, Float32(1), p), deepest.bitcast(Int32) + 1)
 
     def share_of(self, total: Int64) -> Int64:
@@ -61,13 +65,23 @@ class Masses(NamedTuple):
         unit = (_ONE + ((_TOTAL_BITS - ceil_log2(n)) << 23)).bitcast(Float32)
         return cls(ptx.times(peak, 0.5), settings.scale, unit)
 
+    def refined(self, total: Int64, n: Int32) -> "Masses":
+        """With about the largest unit that fits, given the row's `total` mass in this unit."""
+        most = Float32(total + Int64(n))  # It covers the rounding of each mass.
+        bits = ((most.bitcast(Int32) - _ONE) >> 23) + 1
+        spare = maximum(_TOTAL_BITS - bits, 0)
+        return self._replace(unit=(self.unit.bitcast(Int32) + (spare << 23)).bitcast(Float32))
+
     def level(self, logit: Float32) -> Int32:
         """The depth's bits, which order as it does. An infinite peak has depth 0 too."""
         half_gap = self.half_peak - ptx.times(logit, 0.5)  # Fused, this would spill registers.
         return cute.arch.fmax(ptx.times(half_gap, self.scale), 0.0).bitcast(Int32)
 
+    def unrounded(self, level: Int32) -> Float32:
+        return ptx.exp2(-level.bitcast(Float32)) * self.unit
+
     def at(self, level: Int32) -> Int64:
-        return ptx.nearest_integer(ptx.exp2(-level.bitcast(Float32)) * self.unit)
+        return ptx.nearest_integer(self.unrounded(level))
 
     def of(self, logit: Float32) -> Int64:
         return self.at(self.level(logit))

@@ -32,6 +32,7 @@ from kernels.spec import FLOATS
 
 _LEAST_THREADS = 128
 _RESIDENT_THREADS = 1024  # On an SM. More would spill, and fewer hide less of each row's latency.
+_RESIDENT_NARROW = {4: 12, 8: 10, 16: 7}  # Blocks of rows under a warp wide, by their items.
 _FIRST_REACH = 1 << 25  # Keys: the four octaves under the peak.
 _ALWAYS_IN_USE, _SKIPPED_AT_ONCE = 10, 3  # Of 16 items. Shorter runs cost more in branches.
 _DTYPES = {name: code for code, name in enumerate(FLOATS)}
@@ -122,8 +123,10 @@ class ShortSampler(Kernel):
     def __init__(self, spec: ShortSampleSpec, fmt: Format) -> None:
         self.fmt, self.lanes, self.items = fmt, spec.lanes, spec.items
         self.threads = spec.lanes if spec.lanes > WARP else _LEAST_THREADS
-        if spec.lanes >= WARP:  # Narrower rows would spill.
-            self.resident_blocks = _RESIDENT_THREADS // self.threads
+        is_wide = spec.lanes >= WARP
+        self.resident_blocks = (
+            _RESIDENT_THREADS // self.threads if is_wide else _RESIDENT_NARROW[spec.items]
+        )
 
     def facts(self) -> dict[str, Any]:
         sizes = {"n": self.lanes * self.items, "rows_per_block": self.threads // self.lanes}
@@ -164,15 +167,25 @@ class ShortSampler(Kernel):
         with when(bits != 0):
             masses = row.masses(kept.mass)
             total = row.add_up(masses)
-            item, mass, is_mine = draw(row, masses, ptx.high_product(fraction, total))
+            item, is_mine = draw(row, masses, ptx.high_product(fraction, total))
             with when(exists & is_mine):
                 token = item * self.lanes + lane
-                Drawn(result, logprobs, index).write(token, mass, total, settings.greedy)
+                logit = self.logit_at(x, index * Int64(n) + Int64(token), dtype, logprobs != 0)
+                drawn = Drawn(result, logprobs, index)
+                drawn.write(token, logit, kept.masses, total, settings.greedy)
         with when(bits == 0):
             cut = -row.reduce("max", -lowest_kept(row.each, kept))
             for coding in _each_dtype(dtype):
                 found = floats.from_float(cut, coding.dtype)
                 View(result, element(coding.fmt)).set(index, found, exists & (lane == 0))
+
+    def logit_at(self, x: Pointer, place: Int64, dtype: Int32, wanted: Boolean) -> Float32:
+        """Reads a logit again, since the draw has no registers to keep the row in."""
+        logit = Var(Float32(0))
+        with when(wanted):
+            for coding in _each_dtype(dtype):
+                logit.value = coding.logit(View(x, element(coding.fmt))[place])
+        return logit.value
 
     def load(self, x: Pointer, first: Int64, n: Int32, lane: Int32, dtype: Int32) -> Row:
         steps = range(0, self.items * self.lanes, self.lanes)
@@ -217,8 +230,8 @@ def top_p_floor(row: Row, kept: Kept, settings: Settings, peak: Float32) -> Floa
     return result.value
 
 
-def draw(row: Row, masses: list[Int64], target: Int64) -> tuple[Int32, Int64, Boolean]:
-    """The item at which the mass passes the target, its mass here, and whether that is the one."""
+def draw(row: Row, masses: list[Int64], target: Int64) -> tuple[Int32, Boolean]:
+    """The item at which the mass passes the target, and whether it does so in this lane."""
     item = Int32(0)
     while half := len(masses) // 2:
         early = row.add_up(masses[:half])
@@ -227,4 +240,4 @@ def draw(row: Row, masses: list[Int64], target: Int64) -> tuple[Int32, Int64, Bo
         item = item + choose(is_late, Int32(half), 0)
         masses = [choose(is_late, masses[half + i], masses[i]) for i in range(half)]
     before = row.before(masses[0])
-    return item, masses[0], (before <= target) & (target < before + masses[0])
+    return item, (before <= target) & (target < before + masses[0])

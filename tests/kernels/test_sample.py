@@ -119,6 +119,16 @@ def test_the_random_bits_walk_the_kept_mass_in_index_order(force, team, k):
     np.testing.assert_array_equal(found[:, 0], tokens)
 
 
+@pytest.mark.parametrize("n", [8192, 20011, 2**19])  # The short kernel, a team and the whole GPU.
+def test_the_log_probability_of_a_token_whose_mass_has_few_digits(n):
+    """The last token's mass is 2.4 units, and the highest random bits draw it."""
+    x = np.full((1, n), -np.inf, np.float32)
+    x[0, 0], x[0, -1] = 0, np.log(2.4 * 2.0 ** ((n - 1).bit_length() - 62))
+    options = sampling.Sampling(Dispatch("cuda"), logprobs=True)
+    token, logprob = sampling.operation(options, x=x, bits=np.full((1, 2), 2**32 - 1, np.uint32))
+    assert token.item() == n - 1 and abs(logprob.item() - x[0, -1]) < 1e-4
+
+
 def test_two_blocks_fit_on_a_hopper_multiprocessor():
     """Where the assembler would spill to allow that, the build quietly settles for one."""
     cubins = [(it["threads"], it["cubins"].get("sm_90")) for it in coverage.kernels("sample")]

@@ -148,6 +148,18 @@ def test_every_router_within_the_limits_has_a_plan(arch):
             assert launch.shared_bytes <= ARCHITECTURES[arch].shared_bytes
 
 
+@pytest.mark.parametrize("rows", [1, 999])
+@pytest.mark.parametrize("given", [["bits"], ["top_p"], ["top_k", "bits"], ["top_k", "min_p"]])
+def test_only_masses_of_rows_past_2_to_the_23_get_a_finer_unit(rows, given):
+    """Another unit gives a key another token, so shorter rows must keep theirs."""
+
+    def refines(n):
+        plan = sample.plan("float32", n, given, coverage.target(), rows)
+        return any(it.arguments.get("refines") for it in plan.launches)
+
+    assert (refines(2**23), refines(2**23 + 1)) == (False, "min_p" not in given)
+
+
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_any_search_has_a_plan_within_the_limits(arch):
     rng, kernels = random.Random(0), set()
