@@ -1,6 +1,7 @@
 """Compares each recipe in docs/recipes.md with plain JAX."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -205,10 +206,36 @@ def test_the_top_k_activation(device):
     compare(lambda x: recipes()["top_k_activation"](x, 7), lambda x: x * largest(x, 7), LOGITS)
 
 
-@pytest.mark.parametrize("q", [0, 0.3, 0.5, 1])
-def test_quantiles(device, q):
-    expected = np.quantile(LOGITS, q, axis=-1, method="lower")
-    np.testing.assert_array_equal(recipes()["quantile"](LOGITS, q), expected)
+def test_the_median_of_four_numbers_and_of_a_row_with_nans(device):
+    quantile, nans = recipes()["quantile"], jnp.array([jnp.nan, -jnp.nan, 1, 2, 3])
+    median, gradient = jax.value_and_grad(quantile)(jnp.array([1.0, 2, 3, 10]))
+    assert (median, gradient.tolist()) == (2.5, [0, 0.5, 0.5, 0])
+    assert jnp.isnan(quantile(nans)) and quantile(nans, ignore_nans=True) == 2
+    assert quantile(jnp.array([-jnp.inf, 1, jnp.inf])) == 1
+
+
+@pytest.mark.parametrize("ignore_nans", [False, True])
+@pytest.mark.parametrize(("axis", "dtype"), [(0, "float32"), (1, "bfloat16"), (-1, "float16")])
+def test_quantiles(device, axis, dtype, ignore_nans):
+    """The rows have ties, a few NaNs of either sign, or only NaNs."""
+    x = 0.5 + 3 * inputs.normal((12, 9, 20)).round()
+    x[1, 2, :], x[3, :, 4], x[:, 5, 6], x[7, 7, 7] = np.nan, np.nan, np.nan, -np.nan
+    x = x.astype(jnp.dtype(dtype))
+
+    def with_gradient(function):
+        def run(x, q):
+            found, pull_back = jax.vjp(lambda x: function(x, q, axis=axis), x)
+            return found, jnp.nan_to_num(*pull_back(jnp.where(jnp.isnan(found), 0, 1 + 0 * found)))
+
+        return jax.jit(run)
+
+    ours = with_gradient(partial(recipes()["quantile"], ignore_nans=ignore_nans))
+    theirs = with_gradient(jnp.nanquantile if ignore_nans else jnp.quantile)
+    for q in (0.0, 0.3, 0.5, 0.99, 1.0):
+        for found, expected in zip(ours(x, q), theirs(np.float32(x), q), strict=True):
+            assert found.dtype == dtype
+            rtol = float(jnp.finfo(dtype).eps)
+            np.testing.assert_allclose(np.float32(found), expected, rtol=rtol, atol=1e-5)
 
 
 def test_top_log_probabilities(device):
@@ -220,29 +247,43 @@ def test_top_log_probabilities(device):
     )
 
 
-def among_the_best(logits, tokens):
-    """At a temperature of 0.7, among the best 9 and the token itself."""
-    kept = largest(logits, 9) | jax.nn.one_hot(tokens, 64, dtype=bool)
+def among(kept, logits, tokens):
+    """At a temperature of 0.7."""
     logs = jax.nn.log_softmax(jnp.where(kept, logits / 0.7, -1e9))
     return jnp.take_along_axis(logs, tokens[..., None], -1)[..., 0]
 
 
-def test_a_servers_step_and_the_trainer_agree(device):
+def test_a_servers_step(device):
     logits, settings = LOGITS.reshape(4, 10, 64), {"temperature": 0.7, "top_k": 9}
     tokens, filtered, raw, best = recipes()["serve"](jax.random.key(0), logits, 3, **settings)
     logs = jax.nn.log_softmax(logits)
     assert_trees_close(best, tuple(lax.top_k(logs, 3)))
     assert_trees_close(raw, jnp.take_along_axis(logs, tokens[..., None], -1)[..., 0])
-    trained = recipes()["kept_log_probability"](logits, tokens, **settings)
-    assert_trees_close([filtered, trained], [among_the_best(logits, tokens)] * 2, atol=1e-4)
+    assert_trees_close(filtered, among(largest(logits, 9), logits, tokens), atol=1e-4)
 
 
-def test_the_trainers_log_probability(device):
-    tokens = np.argsort(-LOGITS)[np.arange(40), np.arange(40) % 12]  # Some are below the cut.
+@pytest.mark.parametrize("dtype", inputs.DTYPES)
+def test_with_the_rollouts_logits_the_trainer_agrees_with_it(device, dtype):
+    logits = LOGITS.reshape(4, 10, 64)[..., :61].astype(jnp.dtype(dtype))
+    logits[..., 5], logits[..., 6] = -np.inf, np.nan
+    temperature = np.float32([[0], [0.7], [1], [3]])
+    settings = {"temperature": temperature, "top_k": 20, "top_p": 0.9}
+    tokens, logprobs, kept = recipes()["roll_out"](jax.random.key(0), logits, **settings)
+    trained, pull_back = jax.vjp(
+        lambda x: recipes()["kept_log_probability"](x, tokens, kept, temperature), logits
+    )
+    assert_trees_close(trained, logprobs, atol=1e-4)
+    assert jnp.isfinite(*pull_back(jnp.ones_like(trained))).all()
+
+
+def test_the_trainer_keeps_the_rollouts_tokens_vllm_49577(device):
+    tokens, _, kept = recipes()["roll_out"](jax.random.key(0), LOGITS, temperature=0.7, top_k=9)
+    moved = LOGITS + inputs.normal(LOGITS.shape, seed=1) / 2
+    assert (largest(moved, 9) != largest(LOGITS, 9)).any(axis=-1).mean() > 0.9
     compare(
-        lambda x: recipes()["kept_log_probability"](x, tokens, np.full(40, 0.7), top_k=9)[:, None],
-        lambda x: among_the_best(x, tokens)[:, None],
-        LOGITS,
+        lambda x: recipes()["kept_log_probability"](x, tokens, kept, np.full(40, 0.7))[:, None],
+        lambda x: among(largest(LOGITS, 9), x, tokens)[:, None],
+        moved,
         atol=LOG_TOLERANCE,
     )
 
@@ -388,3 +429,88 @@ def test_extreme_values_give_finite_results_and_gradients(device, recipe, dtype)
     x = np.vstack([1e4 * LOGITS, LOGITS - 100, LOGITS + 1e4, 0 * LOGITS]).astype(jnp.dtype(dtype))
     results, pull_back = jax.vjp(lambda x: recipe(x)[0], x)
     assert jnp.isfinite(results).all() and jnp.isfinite(*pull_back(jnp.cos(results))).all()
+
+
+def ones(*shape):
+    return np.ones(shape)
+
+
+def favouring_the_first(*shape):
+    return ones(*shape) * (np.arange(shape[-1]) == 0)
+
+
+def attend_to_the_first_key(queries, keys, values):
+    scores, positions = favouring_the_first(4096, 4), np.full(4096, 3)
+    return recipes()["sparse_attention"](scores, positions, queries, keys, values, 2)
+
+
+def one_busy_expert(x, router, matrices):
+    return recipes()["expert_layer"](x, router, matrices, np.float32([9, 8, 0, 0]), 2, 4096)[0]
+
+
+def noise(*shape):
+    return inputs.normal(shape, seed=sum(shape))
+
+
+# In each, thousands of terms add up in one sum, or two terms nearly cancel.
+DELICATE = {
+    "route_gemma_4": (
+        lambda *it: recipes()["route_gemma_4"](*it)[0],
+        [ones(4096, 1) * noise(16), 1 + noise(16) / 4],
+    ),
+    "expert_layer": (one_busy_expert, [ones(4096, 2), noise(2, 4), 1 + noise(4, 2, 2) / 4]),
+    "sparse_attention": (attend_to_the_first_key, [ones(4096, 2), noise(4, 2), 4 * noise(4, 2)]),
+    "reconstruct": (
+        lambda *it: recipes()["reconstruct"](*it, 1),
+        [ones(4096, 2), favouring_the_first(2, 8), ones(8, 2)],
+    ),
+    "reconstruct_batch": (
+        lambda *it: recipes()["reconstruct_batch"](*it, 1),
+        [ones(4096, 2), favouring_the_first(2, 8), ones(8, 2)],
+    ),
+    "reconstruct_batch of many latents": (
+        lambda *it: recipes()["reconstruct_batch"](*it, 4096),
+        [ones(1, 2), ones(2, 4096), ones(4096, 2)],
+    ),
+    "top_log_probabilities": (
+        lambda x: recipes()["top_log_probabilities"](x, 1)[0],
+        [8 * favouring_the_first(3, 2)],
+    ),
+    "kept_log_probability": (
+        lambda x: recipes()["kept_log_probability"](x, np.zeros(1, int), np.uint8([[192]])),
+        [8 * favouring_the_first(1, 2)],
+    ),
+    "extend_beams": (
+        lambda *it: recipes()["extend_beams"](*it)[0],
+        [ones(3, 1), 8 * favouring_the_first(3, 1, 2)],
+    ),
+    "choose_tokens": (lambda x: recipes()["choose_tokens"](x, 2)[0], [noise(9, 4)]),
+    "quantile": (lambda x: recipes()["quantile"](x, 0.3), [noise(2, 4096)]),
+}
+
+
+@pytest.mark.parametrize("name", DELICATE)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
+@pytest.mark.filterwarnings("ignore:jax_topk uses plain JAX for float64")
+def test_values_and_gradients_are_those_of_float32(device, name, dtype):
+    recipe, arrays = DELICATE[name]
+
+    @jax.jit
+    def run(*arrays):
+        result, pull_back = jax.vjp(recipe, *arrays)
+        return result, *pull_back(jnp.ones_like(result))
+
+    with jax.enable_x64(dtype == "float64"):
+        rounded = [it.astype(jnp.dtype(dtype)) for it in arrays]
+        found = run(*rounded)
+    for actual, expected in zip(found, run(*map(np.float32, rounded)), strict=True):
+        np.testing.assert_allclose(np.float32(actual), expected, atol=0.03 * abs(expected).max())
+
+
+@pytest.mark.parametrize("name", ["reconstruct", "reconstruct_batch"])
+def test_a_latent_that_every_input_picks(device, name):
+    x, encoder, decoder = (
+        jnp.asarray(it, "bfloat16") for it in (ones(1024, 1), favouring_the_first(1, 8), ones(8, 1))
+    )
+    gradient = jax.jit(jax.grad(lambda it: recipes()[name](x, encoder, it, 1).sum()))(decoder)
+    assert gradient.ravel().tolist() == [1024] + [0] * 7
