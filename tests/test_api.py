@@ -34,7 +34,8 @@ def test_each_plain_path_matches_the_oracle(device, dtype, smallest, platform, n
     if platform is None and device.platform == "gpu":
         platform = "rocm"
     x = inputs.rows(32, n, dtype)
-    if platform is None and dtype == "bfloat16":  # On jax 0.10 the CPU's own top-k ties such NaNs.
+    # This is a TPU's path. Before jax 0.12, the CPU's own top-k ties the NaNs of bfloat16.
+    if platform is None and dtype == "bfloat16" and jax.__version_info__ < (0, 12):
         x = np.where(np.isnan(oracle.wide(x)), x.dtype.type(np.inf), x)
     result = jax.jit(lambda x: plain.topk(x, 9, smallest, platform))(x)
     oracle.check_forward(x, 9, result, smallest=smallest)

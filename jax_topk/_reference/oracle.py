@@ -52,7 +52,10 @@ def check_close(actual: Array, exact: Array, scale: Array | float = 0.0) -> None
     float32_error = 2e-5 * np.abs(exact) + 1e-6 * scale + 2e-38
     allowed = float(info.eps) / 2 * np.abs(exact) + float(info.smallest_subnormal) + float32_error
     np.testing.assert_array_equal(np.isnan(wide(actual)), np.isnan(exact), "NaNs differ")
-    np.testing.assert_array_less(np.nan_to_num(np.abs(wide(actual) - exact) / allowed), 1)
+    with np.errstate(invalid="ignore"):
+        is_close = np.isfinite(exact) & (np.abs(wide(actual) - exact) < allowed)
+    is_right = is_close | (wide(actual) == exact) | np.isnan(exact)
+    np.testing.assert_array_equal(np.where(is_right, exact, wide(actual)), exact, "too far apart")
 
 
 def check_forward(

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.grid import MODELS
 from jax_topk import _plans
 from jax_topk._plans import Problem, nearest, route, sample
 from jax_topk._plans.target import by_row_count
@@ -24,11 +25,35 @@ def test_every_declared_kernel_is_built_for_every_architecture():
         assert built[declared.name].cubin(arch).startswith(b"\x7fELF")
 
 
+def plans_of_masks_and_samplers(target):
+    lengths = {it["n"] for it in coverage.kernels("edge", "sample_short")}
+    lengths |= {*coverage.LONG_LENGTHS, 2**26}
+    for dtype, n, rows in itertools.product(inputs.DTYPES, lengths, coverage.ROW_COUNTS):
+        for k in (1, n // 4):
+            yield _plans.edges(Problem(dtype, n, max(k, 1), sorted=False, edge=True), target, rows)
+        yield sample.plan(dtype, n, ["top_k", "bits"], target, rows)
+
+
+def plans_of_routers(target):
+    shapes = {(it["n"], min(it["k"], it["n"])) for it in coverage.kernels("route_tile")}
+    models = [(n, {"k": k}) for n, k in shapes]
+    models += [(n, {"k": 8, "groups": 8, "kept_groups": 4}) for n in (32, 64)]
+    models += [(1020, {"k": 8, "groups": 17, "kept_groups": 4}), *MODELS.values()]
+    for (n, options), dtype, rows in itertools.product(models, inputs.DTYPES, (1, 10**6)):
+        router = routers.rules(n, **{name: it for name, it in options.items() if name != "bias"})
+        problem = route.Problem(router, dtype, n, "bias" in options)
+        yield route.forward(problem, target, rows)
+        yield route.gradient(problem, target, rows)
+
+
 def test_every_kernel_is_used():
-    """The kinds that are left out have their own tests in tests/kernels."""
-    others = "route", "sample", "edge", "cut_edge", "giant", "products", "differences"
-    kernels = manifest.installed().kernels
-    assert all(coverage.problems(it) for it in kernels if not it.name.startswith(others))
+    """By a default plan. The search's kernels have their own test."""
+    target = coverage.target()
+    plans = itertools.chain(plans_of_masks_and_samplers(target), plans_of_routers(target))
+    used = {launch.kernel.name for plan in plans for launch in plan.launches}
+    used |= coverage.reached(16) | coverage.reached(32)
+    used |= {it.name for it in coverage.kernels("products", "differences")}
+    assert [it.name for it in catalog.declared() if it.name not in used] == []
 
 
 def test_build_time_and_run_time_agree():
@@ -138,16 +163,6 @@ def test_a_few_giant_rows_use_every_multiprocessor(arch, dtype, rows, n):
         assert plan.scratch_bytes <= problem.row_bytes / 10
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
-def test_every_router_within_the_limits_has_a_plan(arch):
-    for groups in range(1, 33):
-        for size, rows in itertools.product((1, 4, 1024 // groups), (1, 10**6)):
-            router = routers.rules(groups * size, 1, "sigmoid", groups, max(groups // 2, 1))
-            problem = route.Problem(router, "float32", groups * size)
-            (launch,) = route.forward(problem, coverage.target(arch), rows).launches
-            assert launch.shared_bytes <= ARCHITECTURES[arch].shared_bytes
-
-
 @pytest.mark.parametrize("rows", [1, 999])
 @pytest.mark.parametrize("given", [["bits"], ["top_p"], ["top_k", "bits"], ["top_k", "min_p"]])
 def test_only_masses_of_rows_past_2_to_the_23_get_a_finer_unit(rows, given):
@@ -158,6 +173,16 @@ def test_only_masses_of_rows_past_2_to_the_23_get_a_finer_unit(rows, given):
         return any(it.arguments.get("refines") for it in plan.launches)
 
     assert (refines(2**23), refines(2**23 + 1)) == (False, "min_p" not in given)
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_router_within_the_limits_has_a_plan(arch):
+    for groups in range(1, 33):
+        for size, rows in itertools.product((1, 4, 1024 // groups), (1, 10**6)):
+            router = routers.rules(groups * size, 1, "sigmoid", groups, max(groups // 2, 1))
+            problem = route.Problem(router, "float32", groups * size)
+            (launch,) = route.forward(problem, coverage.target(arch), rows).launches
+            assert launch.shared_bytes <= ARCHITECTURES[arch].shared_bytes
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)

@@ -82,6 +82,11 @@ def _by_kernel(bits):
     return found
 
 
+def reached(bits):
+    """The names of the kernels that `problems` has some for."""
+    return set(_by_kernel(bits))
+
+
 def problems(kernel):
     """For a short-row kernel, its extreme sizes; for the others, a spread of what they serve."""
     served = sorted(_by_kernel(kernel["bits"])[kernel.name], key=lambda it: (it.n, it.k, it.rows))
