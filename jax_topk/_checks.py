@@ -3,6 +3,7 @@
 import numbers
 import operator
 from collections.abc import Hashable, Sequence
+from functools import cache
 from typing import Any
 
 import jax
@@ -13,12 +14,25 @@ from jax import Array, lax
 _LONGEST = 2**31  # Indices are int32.
 
 
+@cache
+def _is_one_of(dtype: Any, *kinds: Any) -> bool:
+    return any(jnp.issubdtype(dtype, kind) for kind in kinds)
+
+
 def real_array(name: str, value: Any) -> Array:
-    array_like = Array | np.ndarray | np.generic | int | float | complex
-    if not isinstance(value, array_like) and not hasattr(value, "__jax_array__"):
-        raise TypeError(f"{name} must be an array, but got {type(value).__name__}")
-    array = jnp.asarray(value)
-    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+    array = real_setting(name, value)
+    return array if isinstance(array, Array) else jnp.asarray(array)
+
+
+def real_setting(name: str, value: Any) -> Any:
+    """Like `real_array`, but a NumPy array stays on the host until the call's program takes it."""
+    array: Any = value
+    if type(value) is not np.ndarray and not isinstance(value, Array):
+        array_like = np.ndarray | np.generic | int | float | complex
+        if not isinstance(value, array_like) and not hasattr(value, "__jax_array__"):
+            raise TypeError(f"{name} must be an array, but got {type(value).__name__}")
+        array = jnp.asarray(value)
+    if not _is_one_of(array.dtype, jnp.floating, jnp.integer, bool):
         raise TypeError(
             f"{name} must be real, since only reals have an order, but is {array.dtype}"
         )
@@ -29,21 +43,31 @@ def real_array(name: str, value: Any) -> Array:
 
 def floating_array(name: str, value: Any) -> Array:
     array = real_array(name, value)
-    if not jnp.issubdtype(array.dtype, jnp.floating):
+    if not _is_one_of(array.dtype, jnp.floating):
         raise TypeError(f"{name} must be floating-point, but is {array.dtype}")
     return array
 
 
 def for_each_row(name: str, value: Any, rows: tuple[int, ...], integers: bool) -> Any:
-    """An array that broadcasts to `rows`. On the host, integers are Python's, so none is cut."""
-    is_array = isinstance(value, Array | np.ndarray | np.generic)
+    """An array that broadcasts to `rows`.
+
+    A host value stays on the host, as float32 or int32. Integers that do not fit in int32 become
+    an array of Python's own, so that none is cut.
+    """
+    # The usual Python scalars skip the rest, which would take much of an eager call's time.
+    if integers and type(value) is int and abs(value) < 2**31:
+        return np.array(value, np.int32)
+    if not integers and type(value) is float and abs(value) < 1e38:
+        return np.array(value, np.float32)
+    is_array = isinstance(value, (np.ndarray, np.generic, Array))
     kinds = (jnp.integer,) if integers else (jnp.integer, jnp.floating)
-    dtype = value.dtype if is_array else type(value) if isinstance(value, int | float) else None
-    if dtype is None or not any(jnp.issubdtype(dtype, kind) for kind in kinds):
+    is_number = is_array or isinstance(value, int | float)
+    dtype: Any = value.dtype if is_array else type(value)
+    if not is_number or not _is_one_of(dtype, *kinds):
         wanted = "an integer or an array of integers" if integers else "a real number or array"
         got = value.dtype if is_array else type(value).__name__
         raise TypeError(f"{name} must be {wanted}, but got {got}")
-    shape = np.shape(value)
+    shape = value.shape if is_array else ()
     pairs = zip(shape[::-1], rows[::-1], strict=False)
     if len(shape) > len(rows) or any(size not in (1, wanted) for size, wanted in pairs):
         raise ValueError(
@@ -53,8 +77,21 @@ def for_each_row(name: str, value: Any, rows: tuple[int, ...], integers: bool) -
     if isinstance(value, Array):
         return value
     if integers:
-        return np.asarray(value).astype(object)
+        return _host_integers(np.asarray(value))
     return np.asarray(value if is_array else _as_float(name, value)).astype(np.float32)
+
+
+def _host_integers(array: np.ndarray) -> np.ndarray:
+    if array.dtype != object:
+        narrow = array.astype(np.int32)
+        if array.dtype.itemsize < 4 or array.dtype == np.int32 or (narrow == array).all():
+            return narrow
+    return array.astype(object)
+
+
+def clipped_on_host(integers: Any, most: int, dtype: Any) -> np.ndarray:
+    """Integers of any size, cut to the range from 0 to `most`."""
+    return np.array(np.clip(np.asarray(integers, object), 0, most), dtype)
 
 
 def _as_float(name: str, value: Any) -> float:

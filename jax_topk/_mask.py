@@ -1,7 +1,7 @@
 """`jax_topk.topk_mask`."""
 
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_topk import _checks, _ranges
-from jax_topk._ops import mask
+from jax_topk import _checks, _packing, _ranges
+from jax_topk._ops import mask, sharding
 from jax_topk._ops.fallback import Dispatch
 
 
@@ -53,15 +53,16 @@ def topk_mask(
     if isinstance(ks, np.ndarray) and ks.ndim == 0 and not jax.export.is_symbolic_dim(n):
         options = options._replace(k=min(max(int(ks), 0), n))  # The plan can suit it.
         ks = None
-    elif isinstance(ks, np.ndarray):
-        ks = _ranges.clipped(ks, 2**31)
-    return _along_axis(options, axis, x, ks, ranges)
+    elif ks.dtype == object:
+        ks = _checks.clipped_on_host(ks, 2**31, np.uint32)
+    return _along_axis(options, axis, x, _packing.pack(x, (ks, ranges)))
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _along_axis(
-    options: mask.Masking, axis: int, x: Array, ks: Array | None, ranges: _ranges.Ranges
-) -> Array:
+@sharding.under_own_mesh
+def _along_axis(options: mask.Masking, axis: int, x: Array, packed: Any) -> Array:
+    ks, ranges = _packing.unpack(packed)
+    ranges = ranges.in_int32(x.shape[axis])
     ks = None if ks is None else _ranges.clipped(ks, x.shape[axis])
     result = mask.run(options, jnp.moveaxis(x, axis, -1), ks=ks, **ranges._asdict())
     return jnp.moveaxis(result, -1, axis)

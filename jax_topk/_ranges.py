@@ -11,10 +11,10 @@ from jax_topk import _checks
 
 
 class Ranges(NamedTuple):
-    """int32 arrays of any values. Under `topk` they gain a last axis of length one."""
+    """Arrays of any values, int32 after `in_int32`. Under `topk` they gain a last axis of one."""
 
-    starts: Array | None = None
-    lengths: Array | None = None
+    starts: Any = None
+    lengths: Any = None
 
     @property
     def given(self) -> bool:
@@ -24,19 +24,37 @@ class Ranges(NamedTuple):
         """The first index and the length of what lies in a row of n."""
         return _cut(self.starts, self.lengths, n)
 
+    def in_int32(self, n: int) -> "Ranges":
+        """What `checked` gave, for a row of n. Use it inside the call's jitted program."""
+        if all(it.dtype == jnp.int32 for it in jax.tree.leaves(self)):
+            return self  # The kernels cut them to the row, which saves a launch.
+        first, length = self.cut_to(n)
+        return Ranges(None if self.starts is None else first, length)
 
-def _parts(value: Any, unsigned: Any) -> tuple[Array, Array]:
-    """How far above zero it is, and how far below. Host values past the dtype's range saturate."""
-    if isinstance(value, np.ndarray):
-        most = int(jnp.iinfo(unsigned).max)
-        above, under = (np.clip(it, 0, most) for it in (value, -value))
-        return jnp.asarray(np.array(above, unsigned)), jnp.asarray(np.array(under, unsigned))
+
+class _Parts(NamedTuple):
+    """How far above zero an integer is, and how far below, as unsigned integers."""
+
+    above: Any
+    under: Any
+
+
+def _parts_on_host(value: np.ndarray) -> _Parts:
+    """Values past the range of JAX's widest integers saturate."""
+    unsigned = jax.dtypes.canonicalize_dtype(jnp.uint64)
+    most = int(jnp.iinfo(unsigned).max)
+    return _Parts(*(_checks.clipped_on_host(it, most, unsigned) for it in (value, -value)))
+
+
+def _parts(value: Any, unsigned: Any) -> _Parts:
+    if isinstance(value, _Parts):
+        return value
     value = value.astype(jnp.int32) if value.dtype.itemsize < 4 else value
-    return jnp.maximum(value, 0).astype(unsigned), -jnp.minimum(value, 0).astype(unsigned)
+    return _Parts(jnp.maximum(value, 0).astype(unsigned), -jnp.minimum(value, 0).astype(unsigned))
 
 
-def clipped(value: Any, n: int) -> Array:
-    """Integers of any kind, cut to the range from 0 to n, as uint32."""
+def clipped(value: Array, n: int) -> Array:
+    """Integers of any dtype, cut to the range from 0 to n, as uint32."""
     unsigned = jax.dtypes.canonicalize_dtype(jnp.uint64)
     return jnp.minimum(_parts(value, unsigned)[0], jnp.asarray(n, unsigned)).astype(jnp.uint32)
 
@@ -58,7 +76,7 @@ def _cut(starts: Any, lengths: Any, n: int) -> tuple[Array, Array]:
 
 
 def checked(starts: Any, lengths: Any, rows: tuple[int, ...], n: int) -> Ranges:
-    """The caller's arguments as int32 arrays that broadcast to `rows`."""
+    """The caller's arguments as arrays that broadcast to `rows`. It runs no program."""
     given = {"starts": starts, "lengths": lengths}
     starts, lengths = (
         None if it is None else _checks.for_each_row(name, it, rows, integers=True)
@@ -67,11 +85,20 @@ def checked(starts: Any, lengths: Any, rows: tuple[int, ...], n: int) -> Ranges:
     arrays = [it for it in (starts, lengths) if it is not None]
     if arrays and not jax.export.is_symbolic_dim(n) and n >= 2**31:
         raise ValueError(f"starts and lengths need an axis shorter than 2**31, but it is {n} long")
-    if all(it.dtype == jnp.int32 for it in arrays):
-        return Ranges(starts, lengths)  # The kernels cut them to the row, which saves a launch.
-    if isinstance(starts, np.ndarray) and isinstance(lengths, np.ndarray):
-        overhang = np.minimum(starts, 0, dtype=object)
-        lengths = np.array(lengths + overhang, object)
-        starts = np.array(np.maximum(starts, 0, dtype=object), object)
-    first, length = _cut(starts, lengths, n)
-    return Ranges(None if starts is None else first, length)
+    if not any(it.dtype == object for it in arrays):
+        return Ranges(starts, lengths)
+    if all(isinstance(it, np.ndarray) for it in arrays):
+        return _narrowed(starts, lengths)
+    return Ranges(*(_parts_on_host(it) if it.dtype == object else it for it in arrays))
+
+
+def _narrowed(starts: Any, lengths: Any) -> Ranges:
+    """Host integers of any size, as int32 ranges that hold the same part of any row."""
+    if starts is not None and lengths is not None:
+        lengths = np.add(lengths, np.minimum(starts, 0, dtype=object), dtype=object)
+    return Ranges(
+        *(
+            None if it is None else _checks.clipped_on_host(it, 2**31 - 1, np.int32)
+            for it in (starts, lengths)
+        )
+    )

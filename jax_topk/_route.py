@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_topk import _checks
-from jax_topk._ops import replay
+from jax_topk import _checks, _packing
+from jax_topk._ops import replay, sharding
 from jax_topk._ops import route as routing
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._reference.router import Router
@@ -65,9 +65,7 @@ def route(
     _checks.one_of("score", score, ("softmax", "sigmoid", "sqrt_softplus"))
     _checks.one_of("implementation", implementation, (None, "cuda", "xla"))
     if bias is not None:
-        bias = _checks.real_array("bias", bias)
-        if bias.shape != (n,):
-            raise ValueError(f"bias must have shape ({n},), one per expert, but has {bias.shape}")
+        bias = _checked_bias(bias, n)
     grouping = _checked_groups(n, groups, kept_groups, group_top)
     _check_k(k, n, *(grouping[:2] if experts is None else (1, 1)))
     normalize = _checks.flag("normalize", normalize)
@@ -77,7 +75,14 @@ def route(
     forward_mode = _checks.flag("forward_mode", forward_mode)
     if experts is not None:
         experts = _checked_experts(experts, (*logits.shape[:-1], k))
-    return _route(options, forward_mode, logits, bias, experts)
+    return _route(options, forward_mode, logits, _packing.pack(logits, (bias, experts)))
+
+
+def _checked_bias(bias: Any, n: int) -> Any:
+    bias = _checks.real_setting("bias", bias)
+    if bias.shape != (n,):
+        raise ValueError(f"bias must have shape ({n},), one per expert, but has {bias.shape}")
+    return bias.astype(np.float32) if isinstance(bias, np.ndarray) else bias
 
 
 def _checked_groups(experts: int, groups: int, kept: int | None, top: int) -> tuple[int, int, int]:
@@ -102,8 +107,7 @@ def _check_k(k: int, experts: int, groups: int, kept: int) -> None:
         raise ValueError(f"k must be from 1 to the {kept * size} experts{where}, but is {k}")
 
 
-def _checked_experts(experts: Any, shape: tuple[int, ...]) -> Array:
-    """As int32. One that is too large for that stays out of range."""
+def _checked_experts(experts: Any, shape: tuple[int, ...]) -> Any:
     is_array = isinstance(experts, Array | np.ndarray)
     if not is_array or not jnp.issubdtype(experts.dtype, jnp.integer):
         got = experts.dtype if is_array else type(experts).__name__
@@ -113,22 +117,26 @@ def _checked_experts(experts: Any, shape: tuple[int, ...]) -> Array:
             f"experts must have shape {shape}, the logits' leading axes and then k, but has "
             f"{experts.shape}"
         )
+    return _in_int32(experts) if isinstance(experts, np.ndarray) else experts
+
+
+def _in_int32(experts: Any) -> Any:
+    """One that is too large for int32 stays out of range."""
     if (limits := jnp.iinfo(experts.dtype)).max >= 2**31:
         experts = experts.clip(max(limits.min, -(2**31)), 2**31 - 1)
     return experts.astype(np.int32)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
+@sharding.under_own_mesh
 def _route(
-    options: routing.Routing,
-    forward_mode: bool,
-    logits: Array,
-    bias: Array | None,
-    experts: Array | None,
+    options: routing.Routing, forward_mode: bool, logits: Array, packed: Any
 ) -> tuple[Array, Array]:
+    bias, experts = _packing.unpack(packed)
     if logits.dtype.name not in ("bfloat16", "float16"):
         logits = logits.astype(jnp.float32)
     if experts is not None:
+        experts = _in_int32(experts)
         return replay.weights(options, logits, experts), experts
     return routing.route(
         options, forward_mode, logits, None if bias is None else bias.astype(jnp.float32)

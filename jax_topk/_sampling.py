@@ -1,8 +1,8 @@
 """`jax_topk.threshold` and `jax_topk.sample`."""
 
 from collections.abc import Hashable
-from functools import partial
-from typing import Any, Literal
+from functools import lru_cache, partial
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_topk import _checks
+from jax_topk import _checks, _packing
 from jax_topk._ops import sample as sampling
+from jax_topk._ops import sharding
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._reference.sampler import Settings
 
@@ -50,9 +51,31 @@ def threshold(
     """
     x = _checked_logits("x", x, axis_name)
     settings = _checked_settings(x.shape[:-1], temperature, top_k, top_p, min_p)
-    return _run(_options(implementation, x, settings), axis_name, x, settings, None)[0]
+    options = _options(implementation, x, settings)
+    return _run(options, axis_name, x, _packing.pack(x, (settings, None)))[0]
 
 
+class _Keywords(TypedDict, total=False):
+    temperature: ArrayLike
+    top_k: ArrayLike | None
+    top_p: ArrayLike | None
+    min_p: ArrayLike | None
+    axis_name: Hashable | None
+    implementation: Literal["cuda", "xla"] | None
+
+
+@overload
+def sample(
+    key: ArrayLike, logits: ArrayLike, *, logprobs: Literal[False] = False, **_: Unpack[_Keywords]
+) -> Array: ...
+@overload
+def sample(
+    key: ArrayLike, logits: ArrayLike, *, logprobs: Literal[True], **_: Unpack[_Keywords]
+) -> tuple[Array, Array]: ...
+@overload
+def sample(
+    key: ArrayLike, logits: ArrayLike, *, logprobs: bool, **_: Unpack[_Keywords]
+) -> Array | tuple[Array, Array]: ...
 def sample(
     key: ArrayLike,
     logits: ArrayLike,
@@ -64,7 +87,7 @@ def sample(
     logprobs: bool = False,
     axis_name: Hashable | None = None,
     implementation: Literal["cuda", "xla"] | None = None,
-) -> Any:
+) -> Array | tuple[Array, Array]:
     """Draws an int32 token for each row from what `threshold` keeps, by its probabilities.
 
     At a temperature of 0 or below, the token is the maximum's lowest index.
@@ -88,8 +111,9 @@ def sample(
     rows = logits.shape[:-1]
     settings = _checked_settings(rows, temperature, top_k, top_p, min_p)
     options = _options(implementation, logits, settings, _checks.flag("logprobs", logprobs))
-    results = _run(options, axis_name, logits, settings, _checked_key(key, rows))
-    return tuple(results) if logprobs else results[0]
+    _check_key(key, rows)
+    results = _run(options, axis_name, logits, _packing.pack(logits, (settings, key)))
+    return (results[0], results[1]) if logprobs else results[0]
 
 
 def _options(
@@ -117,39 +141,49 @@ def _checked_settings(
 
     if top_k is not None:
         top_k = _checks.for_each_row("top_k", top_k, rows, integers=True)
-        if isinstance(top_k, np.ndarray):  # Or JAX would cut it to 32 bits.
-            top_k = np.array(np.clip(top_k, 0, 2**31 - 1), np.int32)
+        if top_k.dtype == object:
+            top_k = _checks.clipped_on_host(top_k, 2**31 - 1, np.int32)
     temperature = _checks.for_each_row("temperature", temperature, rows, integers=False)
     if isinstance(temperature, np.ndarray) and (temperature == 1).all():
         temperature = None  # The kernels' default, which saves a launch.
     return Settings(temperature, top_k, number("top_p", top_p), number("min_p", min_p))
 
 
-def _checked_key(key: Any, rows: tuple[int, ...]) -> Array:
+def _typed(key: Array) -> Array:
+    return jax.random.wrap_key_data(key) if key.dtype == jnp.uint32 else key
+
+
+@lru_cache(maxsize=64)
+def _shape_of_raw_keys(shape: tuple[int, ...], kind: str) -> tuple[int, ...]:
+    try:
+        wrap = partial(jax.random.wrap_key_data, impl=kind)
+        return jax.eval_shape(wrap, jax.ShapeDtypeStruct(shape, jnp.uint32)).shape
+    except TypeError as error:
+        raise TypeError(f"key has shape {shape}, which no raw uint32 key has") from error
+
+
+def _check_key(key: Any, rows: tuple[int, ...]) -> None:
     dtype = getattr(key, "dtype", None)
-    if dtype == jnp.uint32:
-        try:
-            key = jax.random.wrap_key_data(key)
-        except TypeError as error:
-            raise TypeError(f"key has shape {key.shape}, which no raw uint32 key has") from error
-    elif dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        shape = key.shape
+    elif dtype == np.uint32:
+        shape = _shape_of_raw_keys(key.shape, jax.config.jax_default_prng_impl)
+    else:
         kind = type(key).__name__ if dtype is None else dtype
         raise TypeError(f"key must come from jax.random.key or PRNGKey, but got {kind}")
-    if key.shape not in ((), rows):
+    if shape not in ((), rows):
         raise ValueError(
-            f"key must be one key, or one for each row in shape {rows}, but has shape {key.shape}"
+            f"key must be one key, or one for each row in shape {rows}, but has shape {shape}"
         )
-    return key
 
 
 @partial(jax.jit, static_argnums=(0, 1))
+@sharding.under_own_mesh
 def _run(
-    options: sampling.Sampling,
-    axis_name: Hashable | None,
-    x: Array,
-    settings: Settings,
-    key: Array | None,
+    options: sampling.Sampling, axis_name: Hashable | None, x: Array, packed: Any
 ) -> list[Array]:
+    settings, key = _packing.unpack(packed)
+    key = None if key is None else _typed(key)
     logits = x if x.dtype.itemsize > 1 else x.astype(jnp.float32)
     results = sampling.run(options, axis_name, logits, settings, key)
     return [it.astype(x.dtype) if key is None else it for it in results]

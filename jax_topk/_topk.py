@@ -2,14 +2,14 @@
 
 from collections.abc import Hashable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_topk import _checks, _ranges
+from jax_topk import _checks, _packing, _ranges
 from jax_topk._ops import sharding
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._ops.topk import local, sharded
@@ -84,18 +84,20 @@ def topk(
     forward_mode = _checks.flag("forward_mode", forward_mode)
     dispatch = Dispatch.here(implementation, x)
     options = Options(k, bool(softmax), mode == "smallest", sorted, forward_mode, dispatch)
-    return _along_axis(options, axis, axis_name, x, select_by, ranges)
+    return _along_axis(options, axis, axis_name, x, select_by, _packing.pack(x, ranges))
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
+@sharding.under_own_mesh
 def _along_axis(
     options: Options,
     axis: int,
     axis_name: Hashable | None,
     x: Array,
     select_by: Array | None,
-    ranges: _ranges.Ranges,
+    packed: Any,
 ) -> tuple[Array, Array]:
+    ranges = _packing.unpack(packed).in_int32(x.shape[axis] * _checks.shards(axis_name))
     x, select_by = jax.tree.map(lambda array: jnp.moveaxis(array, axis, -1), (x, select_by))
     ranges = jax.tree.map(lambda array: array[..., None], ranges)
     x, select_by = jax.tree.map(sharding.plainly_sharded, (x, jax.lax.stop_gradient(select_by)))

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from contextlib import nullcontext
 from functools import partial
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the GPU.
@@ -17,6 +18,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 gc.set_threshold(50_000)  # Tracing makes millions of objects, and Python's default is 700.
+PLAIN = pytest.param("cpu", marks=pytest.mark.plain)
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 
@@ -46,7 +48,7 @@ def _run_on(place):
     return jax.default_device(jax.devices("gpu" if place == "gpu" else "cpu")[0])
 
 
-@pytest.fixture(params=["cpu", GPU])
+@pytest.fixture(params=[PLAIN, GPU])
 def device(request):
     """Makes each platform's first device the default in turn."""
     with _run_on(request.param):
@@ -60,7 +62,7 @@ def kernels(request):
         yield request.param
 
 
-@pytest.fixture(params=["cpu", "emulator", GPU])
+@pytest.fixture(params=[PLAIN, "emulator", GPU])
 def implementation(request):
     """Plain JAX on the CPU, and then the kernels, forced."""
     with _run_on(request.param):
@@ -70,6 +72,12 @@ def implementation(request):
 @pytest.fixture
 def topk(implementation):
     return partial(jax_topk.topk, implementation=implementation)
+
+
+@pytest.fixture(params=["mesh set", "no mesh set"])
+def under(request):
+    """`with under(mesh)` sets the ambient mesh, and then leaves the mesh to the arrays' types."""
+    return jax.set_mesh if request.param == "mesh set" else nullcontext
 
 
 @pytest.fixture

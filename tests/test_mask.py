@@ -119,14 +119,16 @@ def test_empty_arrays(mask, shape):
 @pytest.mark.parametrize("spec", [P("data", "model"), P("data", None, "model")], ids=str)
 @pytest.mark.parametrize("style", ["auto", "explicit", "shard_map"])
 @pytest.mark.parametrize("implementation", ["cpu", "emulator"], indirect=True)
-def test_sharded_rows_stay_local_and_a_sharded_axis_is_gathered(mask, implementation, style, spec):
+def test_sharded_rows_stay_local_and_a_sharded_axis_is_gathered(
+    under, mask, implementation, style, spec
+):
     mesh = reference.mesh_of(AxisType.Auto if style == "auto" else AxisType.Explicit)
     function = partial(mask, lengths=24)
     if style == "shard_map":
         spec = P(*spec[:2])
-        function = jax.shard_map(function, in_specs=(spec, P(spec[1])), out_specs=spec)
+        function = jax.shard_map(function, mesh=mesh, in_specs=(spec, P(spec[1])), out_specs=spec)
     placed = jax.device_put((X, KS), (NamedSharding(mesh, spec), NamedSharding(mesh, P(spec[1]))))
-    with jax.set_mesh(mesh):
+    with under(mesh):
         compiled = jax.jit(function).lower(*placed).compile()
         expect(compiled(*placed))
     assert len(spec) == 3 or not reference.COLLECTIVE.findall(compiled.as_text())

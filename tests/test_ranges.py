@@ -194,17 +194,17 @@ def test_a_missing_candidate_does_not_beat_a_later_shards_lowest_value(topk):
 @pytest.mark.parametrize("spec", [P("data", "model"), P("data", None, "model")], ids=str)
 @pytest.mark.parametrize("style", ["auto", "explicit", "shard_map"])
 @pytest.mark.parametrize("implementation", ["cpu", "emulator"], indirect=True)
-def test_sharding(topk, style, spec, options):
+def test_sharding(under, topk, style, spec, options):
     mesh, split = mesh_of(AxisType.Auto if style == "auto" else AxisType.Explicit), len(spec) == 3
     select, specs = selecting(topk, options), (spec, spec, P("data"), P())
     if style == "shard_map":
         specs = (spec, spec, P("data"), P(spec[1]))
         select = selecting(topk, options, axis_name="model" if split else None)
-        select = jax.shard_map(select, in_specs=specs, out_specs=P(*spec[:2]))
+        select = jax.shard_map(select, mesh=mesh, in_specs=specs, out_specs=P(*spec[:2]))
     placed = jax.device_put(
         (X, BY, STARTS, LENGTHS), tuple(NamedSharding(mesh, it) for it in specs)
     )
-    with jax.set_mesh(mesh):
+    with under(mesh):
         results = jax.jit(both_ways(select))(*placed)
     assert_trees_close(results, expected(options))
 
@@ -235,6 +235,7 @@ def test_a_k_that_int32_cannot_count(k):
         jax_topk.topk(np.ones(8, np.float32), k, lengths=3)
 
 
+@pytest.mark.versions
 def test_64_bit_mode(topk):
     with jax.enable_x64():
         indices = topk(

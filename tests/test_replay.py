@@ -80,19 +80,21 @@ def test_vmap_over_either_argument(route):
     assert_trees_close(jax.vmap(replay, (0, None))(x, experts[0]), replay(x, experts[[0] * 5]))
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("implementation", ["cpu", "emulator"], indirect=True)
-def test_sharded_tokens_stay_local(route, kind):
+def test_sharded_tokens_stay_local(under, route, kind):
     mesh, x, experts = mesh_of(kind), inputs.normal((8, 12)), routers.any_experts(8, 12, 3)
     replay = both_ways(lambda x, experts: route(x, 3, score="sigmoid", experts=experts))
     expected = replay(x, experts)
     placed = jax.device_put((x, experts), NamedSharding(mesh, P(("data", "model"))))
-    with jax.set_mesh(mesh):
+    with under(mesh):
         compiled = jax.jit(replay).lower(*placed).compile()
         assert_trees_close(compiled(*placed), expected)
     assert not COLLECTIVE.search(compiled.as_text())
 
 
+@pytest.mark.versions
 def test_an_export_with_a_symbolic_batch(device):
     (rows,) = jax.export.symbolic_shape("rows")
     types = jax.ShapeDtypeStruct((rows, 12), "float32"), jax.ShapeDtypeStruct((rows, 3), "int32")

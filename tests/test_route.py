@@ -211,16 +211,16 @@ def test_vmap_over_the_bias_whose_gradient_is_zero(route, in_axes):
 @pytest.mark.parametrize("variant", ["biased", "dense"])
 @pytest.mark.parametrize("implementation", ["cpu", "emulator"], indirect=True)
 def test_sharded_tokens_stay_local_and_sharded_experts_are_gathered(
-    route, implementation, style, spec, variant
+    under, route, implementation, style, spec, variant
 ):
     mesh = mesh_of(AxisType.Auto if style == "auto" else AxisType.Explicit)
     x = inputs.normal((4, 8, 12))
     function = both_ways(partial(route, k=3, **VARIANTS[variant]))
     if style == "shard_map":
-        function = jax.shard_map(function, in_specs=P(*spec[:2]), out_specs=P(*spec[:2]))
+        function = jax.shard_map(function, mesh=mesh, in_specs=P(*spec[:2]), out_specs=P(*spec[:2]))
         spec = P(*spec[:2])
     placed = jax.device_put(x, NamedSharding(mesh, spec))
-    with jax.set_mesh(mesh):
+    with under(mesh):
         compiled = jax.jit(function).lower(placed).compile()
         results = compiled(placed)
     assert_trees_close(results, both_ways(partial(by_hand, k=3, **VARIANTS[variant]))(x))

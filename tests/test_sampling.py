@@ -274,18 +274,19 @@ def test_an_empty_batch(implementation):
 @pytest.mark.parametrize("spec", [P("d"), P("d", "m")], ids=str)
 @pytest.mark.parametrize("one_key", [True, False])
 @pytest.mark.parametrize("implementation", ["cpu", "emulator"], indirect=True)
-def test_sharded_rows_stay_local(implementation, axis_type, spec, one_key):
+def test_sharded_rows_stay_local(under, implementation, axis_type, spec, one_key):
     mesh = jax.make_mesh((2, 2), ("d", "m"), (axis_type,) * 2, devices=jax.devices("cpu")[:4])
     x, given = inputs.normal((8, 64)), samplers.settings(8, 64)
     keys = jax.random.key(1) if one_key else samplers.keys(8)
     expected = samplers.both(keys, x, given, implementation)
-    with jax.set_mesh(mesh):
+    with under(mesh):
         arguments = keys, jax.device_put(x, NamedSharding(mesh, spec)), given, implementation
         np.testing.assert_array_equal(samplers.both(*arguments), expected)
         text = samplers.both.lower(*arguments).compile().as_text()
     assert spec != P("d") or not reference.COLLECTIVE.search(text)
 
 
+@pytest.mark.versions
 def test_an_export_serves_any_batch(device):
     def sample(key, x, p):
         return jax_topk.sample(key, x, top_k=40, top_p=p)
@@ -333,6 +334,7 @@ def test_bad_arguments_are_named(arguments, error, message):
         jax_topk.sample(**{"key": KEY, "logits": X, **arguments})
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("dtype", [*inputs.DTYPES, "float64"])
 def test_64_bit_mode(dtype):
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):

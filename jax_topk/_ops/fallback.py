@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections import defaultdict
+from functools import cache
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -35,7 +36,7 @@ class Dispatch(NamedTuple):
         frame: Any = inspect.currentframe()
         while frame.f_back and _module(frame).partition(".")[0] in ("jax", "jax_topk"):
             frame = frame.f_back
-        subject = f"{x.dtype.name}{list(x.shape)}"
+        subject = f"{_name(x.dtype)}{list(x.shape)}"
         _LATEST[subject] = Site(_module(frame), frame.f_code.co_filename, frame.f_lineno)
         return cls(implementation, subject)
 
@@ -58,3 +59,9 @@ class Dispatch(NamedTuple):
 
 def _module(frame: Any) -> str:
     return str(frame.f_globals.get("__name__"))
+
+
+@cache
+def _name(dtype: Any) -> str:
+    """NumPy takes microseconds over it, on each eager call."""
+    return dtype.name

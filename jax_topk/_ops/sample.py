@@ -61,7 +61,17 @@ operation = Operation("jax_topk_sample", _result, _plainly, _on_kernels)
 
 def _random_bits(key: Array, rows: tuple[int, ...]) -> Array:
     draw = partial(jax.random.bits, shape=(*rows[key.ndim :], _RANDOM_WORDS), dtype=jnp.uint32)
-    return plain.over_rows(draw, key.ndim)(key)
+    draw_all = plain.over_rows(draw, key.ndim)
+    if sharding.is_split(key):  # jax 0.9 cannot lower a draw from explicitly sharded keys.
+        spec = sharding.spec_of(key)
+        draw_all = jax.shard_map(
+            draw_all,
+            mesh=jax.typeof(key).sharding.mesh,
+            in_specs=jax.P(*spec),
+            out_specs=jax.P(*spec, None),
+            axis_names=frozenset(jax.tree.leaves(spec)),
+        )
+    return draw_all(key)
 
 
 def _in_32_bits(settings: Settings) -> Settings:

@@ -1,12 +1,31 @@
 """Gives an operation's operands the same sharding and the same varying axes."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
+
+
+def under_own_mesh(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Traces it under its arrays' mesh, if the caller has set none.
+
+    With no mesh set, new arrays are on no mesh, and jax 0.12.1 broadcasts them unsharded.
+    """
+
+    @wraps(function)
+    def wrapped(*arguments: Any) -> Any:
+        arrays = (it for it in jax.tree.leaves(arguments) if isinstance(it, Array))
+        meshes = [mesh for it in arrays if (mesh := jax.typeof(it).sharding.mesh).explicit_axes]
+        if not meshes or not jax.sharding.get_abstract_mesh().empty:
+            return function(*arguments)
+        with jax.sharding.use_abstract_mesh(meshes[0]):
+            return function(*arguments)
+
+    return wrapped
 
 
 def spec_of(array: Array) -> tuple[Any, ...]:

@@ -16,38 +16,41 @@ from tests.support import inputs, reference
 from tests.support.inputs import tied
 from tests.support.reference import COLLECTIVE, assert_trees_close, both_ways, loss, mesh_of
 
+KS = [0, 1, 4, pytest.param(25, marks=pytest.mark.versions), 64]  # A shard is 16 wide.
 every_variant = pytest.mark.parametrize(
     "options", [{}, {"softmax": True}, {"softmax": True, "mode": "smallest"}], ids=str
 )
 
 
-def run_sharded(function, mesh, spec, *arrays):
+def run_sharded(under, function, mesh, spec, *arrays):
     """The results, and the result types of the compiled program's collectives."""
     placed = jax.device_put(arrays, NamedSharding(mesh, spec))
-    with jax.set_mesh(mesh):
+    with under(mesh):
         compiled = jax.jit(function).lower(*placed).compile()
         return compiled(*placed), COLLECTIVE.findall(compiled.as_text())
 
 
 @every_variant
 @pytest.mark.parametrize("style", ["auto", "explicit", "explicit vmap", "shard_map"])
-def test_sharded_batch(style, options):
+def test_sharded_batch(under, style, options):
     """Results and their types. test_custom_call shows that the kernels need no collective."""
     mesh = mesh_of(AxisType.Auto if style == "auto" else AxisType.Explicit)
     x, spec = tied((4, 8, 40)), P("data", "model", None)
     function = both_ways(partial(jax_topk.topk, k=5, **options))
     if style == "shard_map":
         function = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec)
-    results, _ = run_sharded(jax.vmap(function) if "vmap" in style else function, mesh, spec, x)
+    results, _ = run_sharded(
+        under, jax.vmap(function) if "vmap" in style else function, mesh, spec, x
+    )
     assert_trees_close(results, both_ways(partial(reference.topk, k=5, **options))(x))
     if style != "auto":
         assert all(r.sharding.is_equivalent_to(NamedSharding(mesh, spec), 3) for r in results)
 
 
 @every_variant
-@pytest.mark.parametrize("k", [0, 1, 4, 25, 64])  # A shard is 16 wide.
+@pytest.mark.parametrize("k", KS)
 @pytest.mark.parametrize("style", ["explicit", "shard_map", "unchecked"])
-def test_sharded_top_k_axis(style, k, options):
+def test_sharded_top_k_axis(under, style, k, options):
     mesh, spec, x = mesh_of(AxisType.Explicit), P("data", "model"), tied((6, 64))
     select = partial(jax_topk.topk, k=k, **options)
     if style != "explicit":
@@ -56,29 +59,31 @@ def test_sharded_top_k_axis(style, k, options):
         select = jax.shard_map(
             named, mesh=mesh, in_specs=spec, out_specs=P("data"), check_vma=style == "shard_map"
         )
-    results, _ = run_sharded(both_ways(select), mesh, spec, x)
+    results, _ = run_sharded(under, both_ways(select), mesh, spec, x)
     assert_trees_close(results, both_ways(partial(reference.topk, k=k, **options))(x))
     assert k == 0 or results[2].sharding.is_equivalent_to(NamedSharding(mesh, spec), 2)
 
 
 @pytest.mark.parametrize("k", [1, 4])
-def test_only_candidates_travel_jax_19271(k):
+def test_only_candidates_travel_jax_19271(under, k):
     x, spec = inputs.normal((2, 8192)), P(None, ("data", "model"))
     select = partial(jax_topk.topk, k=k)
-    results, collectives = run_sharded(both_ways(select), mesh_of(AxisType.Explicit), spec, x)
+    results, collectives = run_sharded(
+        under, both_ways(select), mesh_of(AxisType.Explicit), spec, x
+    )
     oracle.check_forward(x, k, results[:2])
     shapes = re.findall(r"\[([\d,]+)\]", " ".join(collectives))
     assert shapes and all(np.prod([*map(int, s.split(","))]) == 2 * 8 * k for s in shapes)
 
 
 @pytest.mark.parametrize("forward_mode", [False, True])
-def test_sharded_leading_axis_with_select_by(forward_mode):
+def test_sharded_leading_axis_with_select_by(under, forward_mode):
     def select(topk, x, ranking):
         return topk(x, 20, True, axis=0, select_by=ranking, forward_mode=forward_mode)
 
     arrays, mesh = (inputs.normal((64, 6)), tied((64, 6), seed=1)), mesh_of(AxisType.Explicit)
     results, _ = run_sharded(
-        both_ways(partial(select, jax_topk.topk)), mesh, P("model", "data"), *arrays
+        under, both_ways(partial(select, jax_topk.topk)), mesh, P("model", "data"), *arrays
     )
     assert_trees_close(results, both_ways(partial(select, reference.topk))(*arrays))
 
@@ -117,8 +122,9 @@ def test_axis_name_of_vmap(topk, k, options):
     assert_trees_close(both_ways(select)(x), both_ways(partial(reference.topk, k=k, **options))(x))
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_on_a_mesh_of_the_local_devices(topk, kind):
+def test_on_a_mesh_of_the_local_devices(under, topk, kind):
     """With one GPU this still takes the kernels through shard_map and the partitioner."""
     devices = jax.devices(jax.config.jax_default_device.platform)
     mesh = jax.make_mesh((len(devices),), ("all",), (kind,), devices=devices)
@@ -127,26 +133,26 @@ def test_on_a_mesh_of_the_local_devices(topk, kind):
     by_name = partial(select, axis_name="all")
     columns = jax.shard_map(by_name, mesh=mesh, in_specs=P(None, "all"), out_specs=P())
     for function, spec in ((select, P("all")), (columns, P(None, "all"))):
-        assert_trees_close(run_sharded(both_ways(function), mesh, spec, x)[0], expected)
+        assert_trees_close(run_sharded(under, both_ways(function), mesh, spec, x)[0], expected)
 
 
 @pytest.mark.parametrize("dtype", inputs.DTYPES)
-def test_every_bit_pattern_survives_the_exchange(dtype):
+def test_every_bit_pattern_survives_the_exchange(under, dtype):
     x, mesh = inputs.rows(32, 64, dtype), mesh_of(AxisType.Explicit)
-    result, _ = run_sharded(partial(jax_topk.topk, k=20), mesh, P("data", "model"), x)
+    result, _ = run_sharded(under, partial(jax_topk.topk, k=20), mesh, P("data", "model"), x)
     oracle.check_forward(x, 20, result)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint32"])
-def test_a_sharded_axis_of_integers(dtype):
+def test_a_sharded_axis_of_integers(under, dtype):
     x, mesh = tied((6, 64)).astype(np.int32).astype(dtype), mesh_of(AxisType.Explicit)
-    result, _ = run_sharded(partial(jax_topk.topk, k=20), mesh, P("data", "model"), x)
+    result, _ = run_sharded(under, partial(jax_topk.topk, k=20), mesh, P("data", "model"), x)
     jax.tree.map(np.testing.assert_array_equal, result, tuple(jax.lax.top_k(x, 20)))
 
 
 @pytest.mark.parametrize("spec", [P("data"), P("data", "model")], ids=str)
 @pytest.mark.parametrize("replicated", [0, 1])
-def test_select_by_with_another_explicit_sharding(spec, replicated):
+def test_select_by_with_another_explicit_sharding(under, spec, replicated):
     arrays, mesh = [inputs.normal((6, 64), seed=i) for i in range(2)], mesh_of(AxisType.Explicit)
     placed = [
         jax.device_put(a, NamedSharding(mesh, P() if i == replicated else spec))
@@ -155,7 +161,7 @@ def test_select_by_with_another_explicit_sharding(spec, replicated):
     ours, theirs = (
         both_ways(lambda x, by, f=f: f(x, 5, select_by=by)) for f in (jax_topk.topk, reference.topk)
     )
-    with jax.set_mesh(mesh):
+    with under(mesh):
         results = jax.jit(ours)(*placed)
     assert_trees_close(results, theirs(*arrays))
 
@@ -166,7 +172,9 @@ def square_mesh():
 
 
 def _over(axis, function, in_specs, out_specs):
-    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names={axis})
+    return jax.shard_map(
+        function, mesh=square_mesh(), in_specs=in_specs, out_specs=out_specs, axis_names={axis}
+    )
 
 
 PARTLY_MANUAL = {
@@ -179,25 +187,26 @@ PARTLY_MANUAL = {
 }
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("name", PARTLY_MANUAL)
 @pytest.mark.parametrize("softmax", [False, True])
-def test_types_that_mix_kinds_of_axes(name, softmax):
+def test_types_that_mix_kinds_of_axes(under, name, softmax):
     (spec, wrap), x = PARTLY_MANUAL[name], tied((4, 16))
     select = wrap(partial(jax_topk.topk, k=3, softmax=softmax))
-    results, _ = run_sharded(both_ways(select), square_mesh(), spec, x)
+    results, _ = run_sharded(under, both_ways(select), square_mesh(), spec, x)
     with jax.set_mesh(square_mesh()):
         results = jax.sharding.reshard(results, P())
     assert_trees_close(results, both_ways(partial(reference.topk, k=3, softmax=softmax))(x))
 
 
-def test_only_candidates_of_select_by_travel():
+def test_only_candidates_of_select_by_travel(under):
     mesh, x, ranking = square_mesh(), inputs.normal((4, 512)), tied((4, 512), seed=1)
     specs = [NamedSharding(mesh, spec) for spec in (P("d"), P("d", "m"))]
     placed = jax.device_put([x, ranking], specs)
     ours, theirs = (
         both_ways(lambda x, by, f=f: f(x, 3, select_by=by)) for f in (jax_topk.topk, reference.topk)
     )
-    with jax.set_mesh(mesh):
+    with under(mesh):
         compiled = jax.jit(ours).lower(*placed).compile()
         assert_trees_close(compiled(*placed), theirs(x, ranking))
     shapes = re.findall(r"\[([\d,]+)\]", " ".join(COLLECTIVE.findall(compiled.as_text())))
