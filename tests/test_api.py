@@ -28,7 +28,7 @@ def test_matches_the_oracle(topk, dtype, mode, softmax, n, k):
 
 @pytest.mark.parametrize("dtype", inputs.DTYPES)
 @pytest.mark.parametrize("smallest", [False, True])
-@pytest.mark.parametrize("platform", ["cuda", None])
+@pytest.mark.parametrize("platform", ["cuda", pytest.param(None, marks=pytest.mark.versions)])
 @pytest.mark.parametrize("n", [100, 1023, 40001])
 def test_each_plain_path_matches_the_oracle(device, dtype, smallest, platform, n):
     if platform is None and device.platform == "gpu":

@@ -366,6 +366,7 @@ def flax_layer(*sizes):
     return recipes(with_flax=True)["MixtureOfExperts"](*sizes, rngs=rngs)
 
 
+@pytest.mark.versions
 def test_flax_layer(device):
     nnx, layer = import_nnx(), flax_layer(4, 16, 2)
     structure, state = nnx.split(layer)
@@ -402,7 +403,7 @@ ON_ROWS = {  # Each takes an array of shape (..., 64).
     "two_of_four": lambda x: [recipes()["two_of_four"](x)],
     "top_k_activation": lambda x: [recipes()["top_k_activation"](x, 3)],
     "best_tokens": best_tokens,
-    "flax_layer": lambda x: [flax_layer(64, 4, 2)(x)],
+    "flax_layer": pytest.param(lambda x: [flax_layer(64, 4, 2)(x)], marks=pytest.mark.versions),
 }
 every_recipe = pytest.mark.parametrize("recipe", ON_ROWS.values(), ids=ON_ROWS)
 

@@ -21,7 +21,7 @@ from tests.support.reference import (
     loss,
     mesh_of,
 )
-from tests.support.transformations import FORWARD, REVERSE, SAVE_WINNERS
+from tests.support.transformations import FORWARD, REVERSE, SAVE_WINNERS, marks
 
 every_score = pytest.mark.parametrize("score", ["softmax", "sigmoid", "sqrt_softplus"])
 
@@ -180,7 +180,14 @@ _OTHER_AXES = ("vmap of the last axis", "nested vmap", "grad of vmap")
 _NAMES = [*REVERSE, *(f"forward: {name}" for name in FORWARD)]
 
 
-@pytest.mark.parametrize("name", [name for name in _NAMES if not name.endswith(_OTHER_AXES)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=marks(name.removeprefix("forward: ")))
+        for name in _NAMES
+        if not name.endswith(_OTHER_AXES)
+    ],
+)
 def test_transformations(route, name):
     forward_mode, x = name.startswith("forward"), jnp.asarray(inputs.normal((2, 4, 12)))
     transformation = (FORWARD if forward_mode else REVERSE)[name.removeprefix("forward: ")]
@@ -206,6 +213,7 @@ def test_vmap_over_the_bias_whose_gradient_is_zero(route, in_axes):
     assert_trees_close(gradients(route), gradients(by_hand))
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("spec", [P("data", "model"), P("data", None, "model")], ids=str)
 @pytest.mark.parametrize("style", ["auto", "explicit", "shard_map"])
 @pytest.mark.parametrize("variant", ["biased", "dense"])
@@ -227,6 +235,7 @@ def test_sharded_tokens_stay_local_and_sharded_experts_are_gathered(
     assert len(spec) == 3 or implementation is None or not COLLECTIVE.findall(compiled.as_text())
 
 
+@pytest.mark.versions
 def test_an_export_with_a_symbolic_batch(device):
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 12"), "float32")
     function = jax.jit(partial(jax_topk.route, k=3, **VARIANTS["biased"]))
@@ -251,6 +260,9 @@ def test_one_launch_each_way_and_nothing_else(name):
     assert not passes & reference.cuda_operations(step, *arrays)
 
 
+@pytest.mark.versions
+@pytest.mark.checkpoints
+@pytest.mark.next_defaults
 @pytest.mark.parametrize("forward_mode", [False, True])
 def test_results_saved_by_name_are_not_computed_again(forward_mode):
     route = partial(jax_topk.route, k=3, forward_mode=forward_mode, **VARIANTS["biased"])
@@ -315,6 +327,7 @@ def test_more_experts_than_int32_counts():
         jax.eval_shape(partial(jax_topk.route, k=2), jax.ShapeDtypeStruct((2**31 + 8,), "float32"))
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("n", [24, 2048])
 def test_groups_with_64_bit_mode_on(implementation, n):
     logits, bias = inputs.normal((5, n)), np.float32(0.1) * inputs.normal(n, seed=1)

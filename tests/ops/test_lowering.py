@@ -13,6 +13,8 @@ import jax_topk
 from jax_topk import topk
 from tests.support.reference import cuda_text, launches, loss
 
+pytestmark = pytest.mark.versions
+
 
 def array(*shape, dtype="bfloat16"):
     return jax.ShapeDtypeStruct(shape, dtype)
@@ -46,6 +48,8 @@ def test_select_by_has_the_backward_kernel():
     assert launches(gradient, array(4, 256), array(4, 256, dtype="float32")) == 2
 
 
+@pytest.mark.checkpoints
+@pytest.mark.next_defaults
 @pytest.mark.parametrize("options", [{}, {"forward_mode": True}])
 def test_winners_saved_by_name_are_not_selected_again(options):
     def count(policy):

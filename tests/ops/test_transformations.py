@@ -1,5 +1,6 @@
 """Each JAX transformation against `lax.top_k`, on the CPU and on the kernels."""
 
+import itertools
 from functools import partial
 
 import jax
@@ -9,7 +10,7 @@ from jax import lax
 
 from tests.support import inputs, reference
 from tests.support.reference import loss
-from tests.support.transformations import FORWARD, REVERSE, K, scalar
+from tests.support.transformations import FORWARD, REVERSE, K, marks, scalar
 
 VARIANTS = {
     "values": lambda topk, x: topk(x, K),
@@ -19,20 +20,27 @@ VARIANTS = {
 }
 
 
+def cases(names):
+    """The softmax has the most rules, so it stands for the others in most of CI's further runs."""
+    for name, variant in itertools.product(names, VARIANTS):
+        further = [it for it in marks(name) if it.name == "checkpoints"]
+        if variant == "softmax":
+            further = [pytest.mark.versions, *marks(name)]
+        yield pytest.param(name, variant, marks=further)
+
+
 def compare(transformation, variant, topk):
     x = jnp.asarray(inputs.normal((2, 4, 12)))
     actual, expected = (transformation(partial(variant, f), x) for f in (topk, reference.topk))
     reference.assert_trees_close(actual, expected)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("name", REVERSE)
+@pytest.mark.parametrize(("name", "variant"), [*cases(REVERSE)])
 def test_reverse_mode(topk, name, variant):
     compare(REVERSE[name], VARIANTS[variant], topk)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("name", FORWARD)
+@pytest.mark.parametrize(("name", "variant"), [*cases(FORWARD)])
 def test_forward_mode(topk, name, variant):
     compare(FORWARD[name], VARIANTS[variant], partial(topk, forward_mode=True))
 

@@ -14,6 +14,7 @@ from tests.support import processes, reference
 from tests.support.inputs import tied
 from tests.support.reference import COLLECTIVE, both_ways, mesh_of
 
+pytestmark = pytest.mark.versions
 topk = partial(jax_topk.topk, k=5, implementation="cuda")
 
 

@@ -35,7 +35,7 @@ def call_stored_program(path, n):
     print("round trip")
 
 
-@pytest.mark.parametrize("n", [256, 70001])
+@pytest.mark.parametrize("n", [pytest.param(256, marks=pytest.mark.versions), 70001])
 def test_a_symbolic_batch_and_its_gradient_in_a_fresh_process(device, n, tmp_path):
     """One export serves both platforms. A fallback on CUDA would warn, which is an error here."""
     stored = exported(partial(jax_topk.topk, k=5, softmax=True), f"b, {n}", ("cpu", "cuda"))
@@ -46,11 +46,13 @@ def test_a_symbolic_batch_and_its_gradient_in_a_fresh_process(device, n, tmp_pat
     )
 
 
+@pytest.mark.versions
 def test_an_export_carries_every_built_architecture():
     text = exported(partial(jax_topk.topk, k=5), "b, 256", ("cuda",)).mlir_module()
     assert text.count(r"\7FELF") == len(manifest.installed().architectures)
 
 
+@pytest.mark.versions
 def test_a_symbolic_length_falls_back_with_a_warning(device):
     with pytest.warns(UserWarning, match="need a fixed length and k"):
         stored = exported(partial(jax_topk.topk, k=5), "b, n + 5", ("cpu", "cuda"))
@@ -58,6 +60,7 @@ def test_a_symbolic_length_falls_back_with_a_warning(device):
     oracle.check_forward(x, 5, stored.call(x))
 
 
+@pytest.mark.versions
 def test_the_stored_encoding_has_not_changed(tmp_path):
     """Exports hold these bytes under this target. A new encoding needs a new target beside it."""
     (tmp_path / "sm_90").mkdir()
@@ -92,6 +95,7 @@ def count_cache_hits(directory):
     print(events.count("/jax/compilation_cache/cache_hits"))
 
 
+@pytest.mark.versions
 def test_a_second_process_hits_the_persistent_cache(device, tmp_path):
     hits = [
         int(processes.call(count_cache_hits, tmp_path, **processes.on(device))) for _ in range(2)

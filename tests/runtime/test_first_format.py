@@ -63,6 +63,7 @@ def test_bare_programs_make_the_launches_that_they_always_did():
     assert launches_by_architecture(log_bare_programs) == dict.fromkeys(CAPABILITIES, expected)
 
 
+@pytest.mark.versions
 def test_an_export_with_a_symbolic_batch_and_its_gradient(device):
     exported = jax.export.deserialize(bytearray(stored("short.export")))
     assert "@jax_topk_launch_v1" in exported.mlir_module()
@@ -73,6 +74,7 @@ def test_an_export_with_a_symbolic_batch_and_its_gradient(device):
         oracle.check_backward(*pull_back(cotangent), cotangent, indices, weights)
 
 
+@pytest.mark.versions
 def test_an_export_with_scratch_and_its_export_in_turn(device):
     exported = jax.export.deserialize(bytearray(stored("long.export")))
     x = inputs.rows(3, 70001, "float32")

@@ -112,10 +112,12 @@ def test_a_stored_cluster_that_does_not_fit_is_named():
     assert "too small for the program's clusters" in processes.finish(process, 1)
 
 
+@pytest.mark.versions
 def test_an_export_with_a_cluster(device):
     check_ragged(exported("cluster")(*ragged_rows()))
 
 
+@pytest.mark.versions
 def test_an_export_of_a_router_with_its_bias_and_gradient(device):
     logits, bias, cotangent = router_inputs()
     route = exported("router")
@@ -123,6 +125,7 @@ def test_an_export_of_a_router_with_its_bias_and_gradient(device):
     router_oracle.check(ROUTER, logits, bias, (weights, experts, *pull_back(cotangent)), cotangent)
 
 
+@pytest.mark.versions
 def test_an_export_of_a_sampler(device):
     logits, settings = requests("float32 12 20011")
     tokens = exported("sampler")(jax.random.key_data(samplers.keys(12)), logits, *settings)
@@ -137,6 +140,7 @@ def test_todays_kernels_draw_the_stored_tokens(kernels, case):
     assert samplers.check(*requests(case), "cuda")[1].tolist() == TOKENS[case]
 
 
+@pytest.mark.versions
 def test_an_export_with_a_symbolic_batch_and_its_gradient(device):
     select = exported("symbolic")
     for rows in (1, 301):

@@ -4,6 +4,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import pytest
 from jax import lax
 
 from tests.support.reference import loss
@@ -74,3 +75,13 @@ FORWARD = {
         for name in ("grad", "hessian", "checkpoint by name", "scan", "grad of vmap")
     },
 }
+
+_CHECKPOINTED = ("checkpoint", "checkpoint by name", "scan of checkpoint")
+_SCANNED = ("scan", "scan of checkpoint")  # JAX cannot yet differentiate its own next scan.
+assert {*_CHECKPOINTED, *_SCANNED} <= set(REVERSE)
+
+
+def marks(name):
+    """The settings of the newest jax under which CI runs this transformation again."""
+    checkpoints = [pytest.mark.checkpoints] if name in _CHECKPOINTED else []
+    return checkpoints + ([] if name in _SCANNED else [pytest.mark.next_defaults])
