@@ -6,7 +6,10 @@ import pytest
 
 from benchmarks.pages import ROOT, python_of
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    *(ROOT / f"{it}.md" for it in ("README", "CHANGELOG", "CONTRIBUTING")),
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 PRINTING = [
     "README.md",
     *(
