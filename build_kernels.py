@@ -28,7 +28,9 @@ def build(archs: Sequence[str], fits: Sequence[str], output: Path) -> None:
         needed.program()
     with ThreadPoolExecutor() as pool:
         bridged = pool.submit(bridge.build, output)
-        outcomes = cache.compile_missing((spec, arch) for arch in archs for spec in specs)
+        outcomes = cache.compile_missing(
+            (spec, arch) for spec in specs for arch in spec.among(archs)
+        )
         bridged.result()
     failures = [f"{job[0].name} for {job[1]}: {error}" for job, error in outcomes.items() if error]
     if failures:

@@ -1,5 +1,6 @@
 """A kernel's compile-time configuration. It is plain data, and needs no DSL."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, astuple, dataclass
 from typing import Any, ClassVar
 
@@ -12,6 +13,8 @@ class Spec:
 
     kind: ClassVar[str]  # Names its table in the family's catalog.toml.
     source: ClassVar[str]  # Its `Kernel`, as "module:class".
+    # If set, only this architecture has the kernel, which may then use all of its instructions.
+    only_for: ClassVar[str | None] = None
     bits: int
 
     @classmethod
@@ -30,6 +33,10 @@ class Spec:
 
     def fields(self) -> dict[str, Any]:
         return {"kind": self.kind, **asdict(self)}
+
+    def among(self, archs: Iterable[str]) -> list[str]:
+        """The architectures that have this kernel."""
+        return [arch for arch in archs if self.only_for in (None, arch)]
 
     def flaw(self) -> str | None:
         """Why this configuration cannot be built, if it cannot."""

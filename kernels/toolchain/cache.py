@@ -141,7 +141,7 @@ def publish(
     kernels: dict[str, Any] = {}
     limits = {arch: ARCHITECTURES[arch]._asdict() for arch in archs}
     for spec in specs:
-        for arch in archs:
+        for arch in spec.among(archs):
             record = _record(directory, spec, arch)
             if record is None:
                 raise RuntimeError(f"{spec.name} for {arch} changed during the build; run it again")

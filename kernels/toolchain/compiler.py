@@ -51,10 +51,11 @@ def compile_kernel(spec: Spec, arch: str) -> Compiled:
     kernel.has_clusters = limits.clusters
     name = f"jax_topk_{spec.name}"  # The DSL appends "_0".
     kernel.kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
-    cubin, ptx, symbol = _assemble(kernel, arch)
+    target = f"{arch}a" if spec.only_for else arch
+    cubin, ptx, symbol = _assemble(kernel, target)
     if resources(cubin).stack_bytes and kernel.resident_blocks != 1:
         kernel.resident_blocks = 1  # The assembler spilled to fit more blocks on an SM.
-        cubin, ptx, symbol = _assemble(kernel, arch)
+        cubin, ptx, symbol = _assemble(kernel, target)
     sizes = {name: kind.width // 8 for name, kind in kernel.parameters().items()}
     description = {**spec.fields(), **kernel.facts(), "parameters": list(sizes.items())}
     check(cubin, sizes, description["shared_bytes"], limits.shared_bytes)
