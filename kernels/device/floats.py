@@ -35,7 +35,7 @@ def to_float(element: Int32, dtype: str) -> Float32:
 
 def from_float(value: Float32, dtype: str) -> Int32:
     """Rounds to the nearest element."""
-    return value.bitcast(Int32) if dtype == "float32" else ptx.round_to_high_half(value, dtype)
+    return value.bitcast(Int32) if dtype == "float32" else ptx.round_to_halves(value, 0.0, dtype)
 
 
 def exp(value: Float32) -> Float32:

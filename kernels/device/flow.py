@@ -12,6 +12,7 @@ import cutlass
 from cutlass import Boolean, Int32, Uint32
 
 from kernels.device.tracing import Var as Var
+from kernels.device.tracing import branches as branches
 from kernels.device.tracing import when as when
 
 

@@ -17,7 +17,7 @@ Address: TypeAlias = Int32 | Int64  # In shared memory, or in global memory.
 _CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
 
 
-def _asm(
+def asm(
     text: str,
     results: Sequence[type],
     operands: Sequence[Any],
@@ -41,7 +41,7 @@ def _asm(
 def _instruction(name: str, result: type, *operands: Any) -> Any:
     values = [Int32(value) if isinstance(value, int) else value for value in operands]
     registers = ", ".join(f"${i}" for i in range(len(values) + 1))
-    return _asm(f"{name} {registers};", [result], values)[0]
+    return asm(f"{name} {registers};", [result], values)[0]
 
 
 def _access(
@@ -50,9 +50,9 @@ def _access(
     """A memory instruction. Its results keep their `defaults` where it is skipped."""
     results = [Int32] * len(defaults)
     if where is None:
-        return _asm(text, results, operands, pure=False)
+        return asm(text, results, operands, pure=False)
     guarded = f"@${len(results) + len(operands)} {text}"
-    return _asm(guarded, results, [*operands, where], initial=defaults, pure=False)
+    return asm(guarded, results, [*operands, where], initial=defaults, pure=False)
 
 
 # Memory.
@@ -108,9 +108,15 @@ def add_to(address: Int64, value: Int32 | Int64, where: Boolean | None) -> None:
     _access(f"red.global.add.u{type(value).width} [$0], $1;", [address, value], where)
 
 
-def fetch_add(address: Int32, value: Int32, where: Boolean | None) -> Int32:
-    """Adds to a shared word and returns what it held."""
-    return _access("atom.shared.add.s32 $0, [$1], $2;", [address, value], where, [Int32(0)])[0]
+def fetch_add(address: Address, value: Int32, where: Boolean | None) -> Int32:
+    """Adds to a word and returns what it held."""
+    text = f"atom.{_form(address, 4)[0]}.add.s32 $0, [$1], $2;"
+    return _access(text, [address, value], where, [Int32(0)])[0]
+
+
+def fence_for_other_blocks() -> None:
+    """CUDA's `__threadfence`."""
+    _access("fence.acq_rel.gpu;", [], None)
 
 
 # Clusters.
@@ -168,23 +174,23 @@ def bits_below(value: Int32, bit: Int32) -> Int32:
 
 def add_where(condition: Boolean, value: Int32, amount: int) -> Int32:
     """One predicated add, where the compiler would select and then add."""
-    return _asm(f"@$1 add.s32 $0, $0, {amount};", [Int32], [condition], initial=[value])[0]
+    return asm(f"@$1 add.s32 $0, $0, {amount};", [Int32], [condition], initial=[value])[0]
 
 
 def add_from_lane_below(value: Int32, distance: int) -> Int32:
     """Adds the value of the lane `distance` before this one, if there is such a lane."""
     text = f"shfl.sync.up.b32 t|p, $0, {distance}, 0, -1; @p add.s32 $0, $0, t;"
     block = f"{{.reg .b32 t; .reg .pred p; {text}}}"
-    return _asm(block, [Int32], [], initial=[value], pure=False)[0]
+    return asm(block, [Int32], [], initial=[value], pure=False)[0]
 
 
 def join(high: Int32, low: Int32 | int) -> Int64:
-    return _asm("mov.b64 $0, {$2, $1};", [Int64], [high, Int32(low)])[0]
+    return asm("mov.b64 $0, {$2, $1};", [Int64], [high, Int32(low)])[0]
 
 
 def split(value: Int64) -> list[Int32]:
     """The low word, then the high word."""
-    return _asm("mov.b64 {$0, $1}, $2;", [Int32, Int32], [value])
+    return asm("mov.b64 {$0, $1}, $2;", [Int32, Int32], [value])
 
 
 def on_pairs(operation: str, a: Int32, b: Int32) -> Int32:
@@ -199,18 +205,18 @@ def opaque(value: Int64) -> Int64:
 
 def fresh(value: Int32) -> Int32:
     """The same value, of which the compiler computes nothing ahead of this point."""
-    return _asm("mov.b32 $0, $1;", [Int32], [value], pure=False)[0]
+    return asm("mov.b32 $0, $1;", [Int32], [value], pure=False)[0]
 
 
 def touch(*parameters: Int32 | Int64) -> None:
     """Counts as a read, so that the DSL keeps them."""
     for parameter in parameters:
-        _asm("", [], [parameter], pure=False)
+        asm("", [], [parameter], pure=False)
 
 
 def opaque_one() -> Int32:
     """A 1 that the compiler cannot see through."""
-    return _asm("mov.u32 $0, %lanemask_eq; popc.b32 $0, $0;", [Int32], [])[0]
+    return asm("mov.u32 $0, %lanemask_eq; popc.b32 $0, $0;", [Int32], [])[0]
 
 
 def high_product(a: Int64, b: Int64) -> Int64:
@@ -225,7 +231,7 @@ def multiply_add(a: Int32, b: Int32 | int, c: Int32) -> Int32:
 def keep_by_multiplying(mine: Int32, theirs: Int32, smaller: Boolean, one: Int32) -> Int32:
     """The larger, or if `smaller` the smaller. The move is a product with `one`."""
     text = "{.reg .pred p; setp.gt.xor.s32 p, $1, $0, $2; @p mul.lo.s32 $0, $1, $3;}"
-    return _asm(text, [Int32], [theirs, smaller, one], initial=[mine])[0]
+    return asm(text, [Int32], [theirs, smaller, one], initial=[mine])[0]
 
 
 # Floats.
@@ -233,12 +239,12 @@ def keep_by_multiplying(mine: Int32, theirs: Int32, smaller: Boolean, one: Int32
 
 def high_float16(word: Int32) -> Float32:
     text = "{.reg .b16 low, high; mov.b32 {low, high}, $1; cvt.f32.f16 $0, high;}"
-    return _asm(text, [Float32], [word])[0]
+    return asm(text, [Float32], [word])[0]
 
 
-def round_to_high_half(value: Float32, dtype: str) -> Int32:
+def round_to_halves(high: Float32, low: Float32 | float, dtype: str) -> Int32:
     name = {"float16": "f16x2", "bfloat16": "bf16x2"}[dtype]
-    return _instruction(f"cvt.rn.{name}.f32", Int32, value, Float32(0))
+    return _instruction(f"cvt.rn.{name}.f32", Int32, high, Float32(low))
 
 
 def exp2(value: Float32) -> Float32:
@@ -271,6 +277,10 @@ def lower_or_nan(a: Float32, b: Float32) -> Float32:
     return _instruction("min.NaN.f32", Float32, a, b)
 
 
+def higher_or_nan(a: Float32, b: Float32) -> Float32:
+    return _instruction("max.NaN.f32", Float32, a, b)
+
+
 def lower_number(a: Float32, b: Float32) -> Float32:
     """It ignores a NaN. Two give the positive NaN with every bit set."""
     return _instruction("min.f32", Float32, a, b)
@@ -293,5 +303,5 @@ def multiply_tiles(
         "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     )
     left = [word for words in zip(*rows, strict=True) for word in words]
-    results = _asm(text, [Float32] * 4, [*left, *column, *sums[0], *sums[1]], pure=False)
+    results = asm(text, [Float32] * 4, [*left, *column, *sums[0], *sums[1]], pure=False)
     return results[:2], results[2:]

@@ -5,7 +5,7 @@ is nearly half of a build's time.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from cutlass import Boolean, Int8, Int32
@@ -22,10 +22,20 @@ def traced(value: Any) -> Any:
     return value.value if isinstance(value.value, ir.Value) else value.ir_value()
 
 
-@contextmanager
-def when(condition: Boolean) -> Iterator[None]:
+def when(condition: Boolean) -> AbstractContextManager[None]:
     """Runs the body in the threads where `condition` holds."""
-    with ir.InsertionPoint(scf.IfOp(traced(Boolean(condition))).then_block):
+    return _inside(scf.IfOp(traced(Boolean(condition))).then_block)
+
+
+def branches(condition: Boolean) -> list[AbstractContextManager[None]]:
+    """The two bodies of one if/else."""
+    branch = scf.IfOp(traced(Boolean(condition)), [], has_else=True)
+    return [_inside(branch.then_block), _inside(branch.else_block)]
+
+
+@contextmanager
+def _inside(block: Any) -> Iterator[None]:
+    with ir.InsertionPoint(block):
         yield
         scf.YieldOp([])
 

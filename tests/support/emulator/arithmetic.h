@@ -148,7 +148,9 @@ inline Formula FloatFormula(const Instruction& it) {
       {"min", FORMULA(spreads_nan && std::isunordered(Float(a), Float(b))
                           ? kNan
                           : out(-Larger(-Float(a), -Float(b))))},
-      {"max", FORMULA(out(Larger(Float(a), Float(b))))},
+      {"max", FORMULA(spreads_nan && std::isunordered(Float(a), Float(b))
+                          ? kNan
+                          : out(Larger(Float(a), Float(b))))},
       {"neg", FORMULA(out(-Float(a)))},
       {"abs", FORMULA(out(std::fabs(Float(a))))},
       {"ex2", FORMULA(out(std::exp2(Float(a))))},

@@ -214,6 +214,7 @@ struct Warp {
   void Memory(const Instruction& it, uint32_t mask) {
     if (!mask) return;
     int bits = it.Has("cp") || it.Has("prefetch") ? 64 : Type(it.parts.back()).bits;
+    if (bits == 8) return Memory<1>(it, mask);
     if (bits == 16) return Memory<2>(it, mask);
     if (bits == 32) return Memory<4>(it, mask);
     return bits == 64 ? Memory<8>(it, mask) : Fail("unknown width");
