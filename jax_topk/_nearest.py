@@ -8,11 +8,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_topk import _checks
+from jax_topk._ops import sharding
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._ops.nearest import sharded
-from jax_topk._ops.nearest.options import Search
+from jax_topk._ops.nearest.scores import Search
 
-_run = jax.jit(sharded.nearest, static_argnums=(0, 1))
+_run = jax.jit(sharding.under_own_mesh(sharded.nearest), static_argnums=(0, 1))
 
 
 def nearest(
@@ -21,19 +22,23 @@ def nearest(
     k: int,
     *,
     metric: Literal["l2", "dot"] = "l2",
+    where: ArrayLike | None = None,
     axis_name: Hashable | None = None,
     implementation: Literal["cuda", "xla"] | None = None,
 ) -> tuple[Array, Array]:
     """Returns the float32 scores and the int32 indices of each query's k best vectors, best first.
 
-    Every vector is compared, in memory that does not grow with the number of pairs. Ties go to the
-    lowest index, and a NaN score ranks last. The scores are differentiable in both inputs.
+    The result is that of scoring every pair in float32, whatever the data, in memory that does not
+    grow with the number of pairs. Ties go to the lowest index, and a NaN score ranks last. The
+    scores are differentiable in both inputs.
 
     Args:
       queries: A floating-point array of shape (..., d).
       vectors: A floating-point array of shape (N, d). For a batch of sets, use `jax.vmap`.
       k: How many to find: a static integer from 0 to N.
       metric: `"l2"` gives squared distances, ascending. `"dot"` gives inner products, descending.
+      where: A bool array of shape (N,). Only the vectors where it is true can win. If fewer than k
+        are, the other winners have the index -1, the worst score (inf or -inf) and no gradient.
       axis_name: In `shard_map` or `vmap`, the named axis that the vectors are split over. Indices
         are then global, and every shard gets the same result.
       implementation: As for `topk`.
@@ -48,6 +53,7 @@ def nearest(
     queries = _checks.floating_array("queries", queries)
     vectors = _checks.floating_array("vectors", vectors)
     _check_shapes(queries, vectors)
+    where = None if where is None else _checked_subset(where, vectors)
     n = vectors.shape[0] * _checks.shards(axis_name)
     k = _checks.static_integer("k", k)
     if not jax.export.is_symbolic_dim(n) and n > 2**31:
@@ -57,7 +63,7 @@ def nearest(
     _checks.one_of("metric", metric, ("l2", "dot"))
     _checks.one_of("implementation", implementation, (None, "cuda", "xla"))
     options = Search(k, metric, Dispatch.here(implementation, vectors))
-    scores, indices = _run(options, axis_name, queries, vectors)
+    scores, indices = _run(options, axis_name, queries, vectors, where)
     return scores, indices
 
 
@@ -74,3 +80,15 @@ def _check_shapes(queries: Array, vectors: Array) -> None:
         )
     if jax.export.is_symbolic_dim(d) or d == 0:
         raise ValueError(f"the width of vectors must be fixed and at least 1, but is {d}")
+
+
+def _checked_subset(where: ArrayLike, vectors: Array) -> Array:
+    array = _checks.real_setting("where", where)
+    if array.dtype != bool:
+        raise TypeError(f"where must be a bool array, but is {array.dtype}")
+    if array.shape != vectors.shape[:1]:
+        raise ValueError(
+            f"where must have an entry for each vector, in the shape {vectors.shape[:1]}, but has "
+            f"{array.shape}. For a subset that differs between queries, use jax.vmap."
+        )
+    return array

@@ -63,11 +63,13 @@ def _check_sampler(rows: int, n: int, dtype: str) -> None:
     sampler_oracle.check(x, settings, jax_topk.threshold(x, **options), *drawn)
 
 
-def _check_nearest(d: int, dtype: str) -> None:
-    """Large enough for the kernels to pay."""
-    queries, vectors = np.split(_tied_rows((255 + 32769, d), dtype), [255])
-    result = jax_topk.nearest(queries, vectors, 5, implementation="cuda")
-    nearest_oracle.check(queries[::16], vectors, 5, [np.asarray(it)[::16] for it in result])
+def _check_nearest(count: int, n: int, d: int, k: int, dtype: str) -> None:
+    """Large enough for a filter to pay. The first query ties with many vectors, and is rescued."""
+    queries, vectors = np.split(_tied_rows((count + n, d), dtype), [count])
+    queries[0], vectors[::4] = 8, 9
+    result = jax_topk.nearest(queries, vectors, k, implementation="cuda")
+    some = [np.asarray(it)[:: count // 8] for it in (queries, *result)]
+    nearest_oracle.check(some[0], vectors, k, some[1:])
 
 
 _GIANT = 2**22 + 3
@@ -87,8 +89,11 @@ _CASES: dict[str, Callable[[str], None]] = {
     "sample from short rows": partial(_check_sampler, 30, 301),
     "sample from a vocabulary": partial(_check_sampler, 6, 50257),
     "sample from giant rows": partial(_check_sampler, 2, _GIANT),
-    "nearest among points": partial(_check_nearest, 3),
-    "nearest among embeddings": partial(_check_nearest, 12),
+    "nearest among points": partial(_check_nearest, 513, 16385, 3, 5),
+    "nearest among narrow vectors": partial(_check_nearest, 255, 16385, 12, 5),
+    "nearest for a few queries": partial(_check_nearest, 33, 16385, 64, 5),
+    "nearest for many queries": partial(_check_nearest, 641, 4097, 40, 5),
+    "nearest among a few codes": partial(_check_nearest, 16385, 257, 16, 1),
 }
 
 

@@ -26,6 +26,7 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail GPU tests that would skip")
     parser.addoption("--fuzz-cases", type=int, default=64, help="how many cases the fuzzer draws")
     parser.addoption("--fuzz-cases-per-call", type=int, default=1, help="that share one compile")
+    parser.addoption("--fuzz-only", default="", help="a part of the names of the checks to run")
     parser.addoption("--fuzz-programs", type=int, default=32, help="how many whole programs")
     parser.addoption("--fuzz-inputs", type=int, default=20_000, help="for the bridge's parser")
 

@@ -12,7 +12,7 @@ from functools import partial
 import jax
 
 import jax_topk
-from jax_topk._reference import oracle
+from jax_topk._reference import nearest_oracle, oracle
 from tests.support import inputs, planning, points, routers, samplers
 
 TOOLS = ("racecheck", "memcheck", "initcheck", "synccheck")  # The slowest first.
@@ -61,7 +61,18 @@ ROUTERS = [  # (tokens, experts, arguments): warps and tiles, fits and not, and 
     (2201, 45, {"groups": 3, "kept_groups": 2}),
     (9001, 16, {"groups": 8, "kept_groups": 4}),
 ]
-SEARCHES = [(300, 2001, 3), (70, 2001, 8), (300, 2001, 12), (70, 2001, 100)]  # (queries, N, d)
+SEARCHES = [  # (filter, queries, d, k): every filter, and each width of block that refines.
+    ("differences", 70, 3, 2),
+    ("products", 3300, 13, 2),
+    ("products", 20, 100, 600),
+    ("xla", 200, 24, 150),
+    ("raw", 40, 72, 9),
+    ("raw", 200, 136, 9),
+    ("prepared", 3300, 16, 3),
+    ("copied", 140, 77, 9),
+    ("copied", 4100, 128, 1),
+    ("products", 4100, 128, 1),
+]
 
 
 def sorted_both_ways(i, rows, n, k, dtype):
@@ -96,9 +107,13 @@ def router(tokens, experts, options, dtype):
         routers.check(logits, bias, "cuda", given, k=8, **options)
 
 
-def search(count, n, d, dtype):
-    with points.by("groups"):
-        points.check(*points.make("bad vectors", count, n, d, dtype), 2, "l2", "cuda")
+def search(name, count, d, k, dtype):
+    """In two chunks, with a filter. Three queries tie with so many vectors that they are hard."""
+    queries, vectors = points.make("bad vectors", count, 2001, d, dtype)
+    vectors[::3], queries[:3], where = 9, 8.5, points.where(2001, 2)
+    with points.by(name, "copied"), points.small_tiles(count, 1008):
+        result = jax_topk.nearest(queries, vectors, k, where=where, implementation="cuda")
+    nearest_oracle.check(queries[:20], vectors, k, [it[:20] for it in result], "l2", where)
 
 
 def on_the_whole_gpu(case, *arguments):

@@ -21,3 +21,4 @@ def selection(x: Array) -> None:
     assert_type(jax_topk.lax_top_k(x, 2), list[Array])
     assert_type(jax_topk.topk_mask(x, 2), Array)
     assert_type(jax_topk.route(x, 2), tuple[Array, Array])
+    assert_type(jax_topk.nearest(x, x, 2, where=x), tuple[Array, Array])

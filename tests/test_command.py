@@ -45,7 +45,7 @@ def test_bad_arguments(arguments, message, capsys):
 @pytest.mark.gpu
 def test_on_a_gpu_it_checks_and_times():
     output = report("--shape", 16384, 256, "-k", 8)
-    assert "check: 57 of 57 cases match" in output and "forward: short_b16_256_8" in output
+    assert "check: 66 of 66 cases match" in output and "forward: short_b16_256_8" in output
     assert re.search(r"time: jax_topk [\d.]+ us, lax.top_k [\d.]+ us", output)
 
 
@@ -65,4 +65,6 @@ def test_the_check_reaches_every_kind_of_kernel(kernels, monkeypatch):
     )
     jax.clear_caches()
     assert _self_check.run(["float32"]) == []
-    assert kinds == {kernel["kind"] for kernel in manifest.installed().kernels}
+    built = {kernel["kind"] for kernel in manifest.installed().kernels}
+    has_wgmma = kernels == "gpu" and jax.devices()[0].compute_capability == "9.0"
+    assert kinds == built - (set() if has_wgmma else {"wgmma"})

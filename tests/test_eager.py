@@ -20,6 +20,10 @@ topk = partial(jax_topk.topk, k=8)
 route = partial(jax_topk.route, k=3)
 
 
+def nearest(x, **settings):
+    return jax_topk.nearest(x, x, 2, **settings)
+
+
 def sample(x, key=KEY, **settings):
     return jax_topk.sample(key, x, logprobs=True, **settings)
 
@@ -38,6 +42,7 @@ CALLS = {
     "sample, a typed key": (sample, lambda: {**FILTERS, "key": jax.random.key(0)}),
     "sample, a raw key": (sample, lambda: {**FILTERS_BY_ROW, "key": jax.random.PRNGKey(0)}),
     "sample, a NumPy key": (sample, lambda: FILTERS),
+    "nearest, a NumPy filter": (nearest, lambda: {"where": ROWS > 0}),
     "route, a bias": (route, lambda: {"bias": np.linspace(0, 1, 128), "scale": 2.5}),
     "route, NumPy experts": (route, lambda: {"experts": np.arange(9).reshape(3, 3)}),
     "route, other experts": (

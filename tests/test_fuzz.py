@@ -2,7 +2,6 @@
 
 import math
 import random
-from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -12,6 +11,7 @@ import pytest
 
 import jax_topk
 from jax_topk import _lax_top_k
+from jax_topk._plans.nearest import launches
 from jax_topk._reference import oracle
 from tests.support import inputs, planning, points, routers, samplers
 
@@ -132,18 +132,35 @@ def check_router(implementation, rng, seeds):
 
 
 def check_nearest(implementation, rng, seeds):
-    """Half of the calls take tiles so small that they need several."""
-    d = _size(rng, rng.choice((8, 140, 600)))
+    """With any filter that serves. Half of the calls take tiles so small that they need several."""
+    is_gpu = jax.config.jax_default_device.platform == "gpu"
+    d = _size(rng, rng.choice((8, 140, 1100)))
+    d += -d % 8 * (rng.random() < 0.4)
     count = rng.choice((_size(rng, 32), 31 + _size(rng, 300)))
-    n = _size(rng, 2**24 // (count * max(d, 32)))
+    n = _size(rng, 2 ** (24 if is_gpu else 21) // (count * max(d, 32)))
     k, metric = _size(rng, rng.choice((n, min(n, 32)))), rng.choice(points.METRICS)
-    dtype, tiled = rng.choice(inputs.DTYPES), rng.random() < 0.5
-    way = rng.choice(("groups", *points.WAYS))
-    print(f"{seeds=} {dtype=} {count=} {n=} {d=} {k=} {metric=} {tiled=} {way=}")
-    with points.by(way), points.small_tiles(2**15, _size(rng, 512)) if tiled else nullcontext():
+    dtypes = (
+        rng.choices(inputs.DTYPES, k=2) if rng.random() < 0.2 else [rng.choice(inputs.DTYPES)] * 2
+    )
+    names, filtered = rng.sample(points.FILTERS, 3), rng.random() < 0.4
+    tiles = (
+        (1 + count // _size(rng, 8), 1 + n // _size(rng, 8)) if rng.random() < 0.5 else (count, n)
+    )
+    group, least = rng.choice((16, 32, 64)), rng.choice((1, 2**30))
+    print(
+        f"{seeds=} {dtypes=} {count=} {n=} {d=} {k=} {metric=} {tiles=} {names=} {group=} {least=}"
+    )
+    with (
+        points.by(*names, group=group),
+        points.small_tiles(*tiles),
+        planning.changed(launches, _LEAST_CLOSEST=least),
+    ):
         for seed in seeds:
-            arrays = points.make(rng.choice(list(points.KINDS)), count, n, d, dtype, seed)
-            points.check(*arrays, k, metric, implementation)
+            kind = rng.choice(list(points.KINDS))
+            arrays = [points.make(kind, count, n, d, it, seed)[i] for i, it in enumerate(dtypes)]
+            print(kind, seed)
+            where = points.where(n, seed) if filtered else None
+            points.check(*arrays, k, metric, implementation, where)
 
 
 CHECKS = [
@@ -160,8 +177,9 @@ CHECKS = [
 @pytest.mark.parametrize("shard", range(_SHARDS))
 def test_random_cases(implementation, shard, request):
     cases, each = (request.config.getoption(it) for it in ("--fuzz-cases", "--fuzz-cases-per-call"))
+    checks = [it for it in CHECKS if request.config.getoption("--fuzz-only") in it.__name__]
     for call in range(shard, max(-(-cases // each), _SHARDS), _SHARDS):
         seeds = range(call * each, (call + 1) * each)
-        CHECKS[call % len(CHECKS)](implementation, random.Random(call), seeds)
+        checks[call % len(checks)](implementation, random.Random(call), seeds)
         if call % (50 * _SHARDS) < _SHARDS:
             jax.clear_caches()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array
@@ -16,21 +16,31 @@ from jax_topk._runtime.program import Plan, Plans
 _MOST_ROWS = 2**32  # No plan changes beyond it.
 
 
-def launch(
-    ctx: mlir.LoweringRuleContext,
-    shared: Sequence[str],
-    planner: Callable[[Target, int], Plan],
-    results: Sequence[Column],
-    **operands: Array | None,
-) -> Sequence[Array]:
-    """Runs `planner(target, rows)` on the operands, or raises `NoKernel`.
+class Launch(NamedTuple):
+    """Launches kernels for the call that is being lowered."""
 
-    An operand that may be `shared` is so if it has no leading axes.
-    """
-    arrays = {name: array for name, array in operands.items() if array is not None}
-    first = jax.typeof(next(iter(arrays.values())))
-    vectors = [name for name, it in arrays.items() if name in shared and it.ndim == 1]
-    return custom_call.emit(_variants(ctx, planner, first), arrays, vectors, results)
+    ctx: mlir.LoweringRuleContext
+    shared: Sequence[str]
+
+    def __call__(
+        self,
+        planner: Callable[[Target, int], Plan],
+        results: Sequence[Column],
+        **operands: Array | None,
+    ) -> Sequence[Array]:
+        """Runs `planner(target, rows)` on the operands, or raises `NoKernel`.
+
+        An operand that may be `shared` is so if it has no leading axes.
+        """
+        arrays = {name: array for name, array in operands.items() if array is not None}
+        first = jax.typeof(next(iter(arrays.values())))
+        vectors = [name for name, it in arrays.items() if name in self.shared and it.ndim == 1]
+        return custom_call.emit(_variants(self.ctx, planner, first), arrays, vectors, results)
+
+    def runs_only_on(self, arch: str) -> bool:
+        """Whether the call may use that architecture's own kernels. An export never does."""
+        for_export = self.ctx.module_context.lowering_parameters.for_export
+        return not for_export and architectures(self.ctx, self.ctx.avals_in[0]) == [arch]
 
 
 def architectures(ctx: Any, first: Any) -> list[str]:

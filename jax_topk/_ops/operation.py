@@ -13,12 +13,12 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_topk._ops.launch import architectures, launch
+from jax_topk._ops.launch import Launch as Launch
+from jax_topk._ops.launch import architectures
 from jax_topk._runtime.custom_call import Column
 from jax_topk._runtime.manifest import NoKernel
 
 Arrays = Sequence[Array]
-Launch = Callable[..., Arrays]  # `launch`, for the call that is being lowered.
 ALL: list["Operation"] = []
 
 
@@ -131,7 +131,7 @@ class Operation:
 
         def on_kernels(*arrays: Array) -> Arrays:
             assert self.kernels
-            return self.kernels(options, partial(launch, ctx, self.shared), **_named(names, arrays))
+            return self.kernels(options, Launch(ctx, self.shared), **_named(names, arrays))
 
         def in_plain_jax(*arrays: Array) -> Arrays:
             return list(self.plain(options, platform, **_named(names, arrays)))

@@ -39,7 +39,7 @@ class Barrier(NamedTuple):
     def arrive(self, where: Boolean) -> None:
         _do("@$1 mbarrier.arrive.shared::cta.b64 _, [$0];", self.address, where)
 
-    def arrive_and_expect(self, size: int) -> None:
+    def arrive_and_expect(self, size: Int32 | int) -> None:
         _do("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", self.address, size)
 
     def wait(self, parity: Int32) -> None:
@@ -66,7 +66,7 @@ def signal(name: Int32, where: Boolean) -> None:
 
 
 def build_map(
-    target: Int64, draft: Int32, matrix: Int64, rows: Int32, row_bytes: Int32, box_rows: int
+    target: Int64, draft: Int32, matrix: Int64, rows: Int32, row_bytes: Int32, box_rows: Int32 | int
 ) -> None:
     """A warp drafts the tensor map of a matrix of bytes in shared memory, and then publishes it.
 

@@ -287,19 +287,17 @@ def lower_number(a: Float32, b: Float32) -> Float32:
 
 
 def multiply_tiles(
-    dtype: str,
     rows: Sequence[Sequence[Int32]],
     column: Sequence[Int32],
     sums: Sequence[Sequence[Float32]],
 ) -> tuple[list[Float32], list[Float32]]:
-    """A warp adds the product of a 16 x 16 and a 16 x 8 matrix of 16-bit floats to `sums`.
+    """A warp adds the product of a 16 x 16 and a 16 x 8 matrix of float16 to `sums`.
 
     Lane 4i + j has two words of each of rows i and i + 8, and the matching words of column i. Its
     sums are those of the same two rows, in columns 2j and 2j + 1.
     """
-    name = {"float16": "f16", "bfloat16": "bf16"}[dtype]
     text = (
-        f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 "
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
         "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     )
     left = [word for words in zip(*rows, strict=True) for word in words]

@@ -72,7 +72,7 @@ def test_the_sampler(arch):
 
 def test_nearest(arch):
     for d, dtype in ((3, "float32"), (16, "float16"), (200, "bfloat16"), (100, "float32")):
-        with points.by("groups"):
+        with points.by_kernels():
             points.check(*points.make("normal", 70, 2001, d, dtype), 2, "l2", "cuda")
 
 

@@ -109,7 +109,8 @@ def check_assembler(arch, image):
 def test_the_assembler_of_every_installed_cubin():
     built = manifest.installed()
     for arch, limits in built.architectures.items():
-        releases = {check_assembler(arch, kernel.cubin(arch)) for kernel in built.kernels}
+        images = [kernel.cubin(arch) for kernel in built.kernels if arch in kernel["cubins"]]
+        releases = {check_assembler(arch, image) for image in images}
         assert [release[0] for release in releases] == [limits["cuda"]]
 
 

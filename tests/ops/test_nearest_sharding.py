@@ -17,7 +17,7 @@ from tests.support.reference import COLLECTIVE, assert_trees_close, mesh_of
 
 pytestmark = pytest.mark.parametrize("implementation", ["cpu", "emulator"], indirect=True)
 BOTH = "data", "model"
-COUNT, N, D, K = 512, 4000, 12, 3
+COUNT, N, D, K = 256, 2000, 12, 3
 
 
 def with_gradients(search):
@@ -28,11 +28,11 @@ def with_gradients(search):
     return run
 
 
-def on_mesh(function, kind, specs, arrays):
+def on_mesh(function, kind, specs, arrays, under=jax.set_mesh):
     """The results, and the elements of each array that a device receives."""
     mesh = mesh_of(kind)
     placed = jax.device_put(tuple(arrays), tuple(NamedSharding(mesh, it) for it in specs))
-    with jax.set_mesh(mesh):
+    with under(mesh):
         compiled = jax.jit(function).lower(*placed).compile()
         results = compiled(*placed)
     shapes = re.findall(r"\w+\[([\d,]*)\]", " ".join(COLLECTIVE.findall(compiled.as_text())))
@@ -41,7 +41,7 @@ def on_mesh(function, kind, specs, arrays):
 
 @pytest.fixture
 def search(implementation):
-    with points.by("groups"):
+    with points.by_kernels():
         yield partial(jax_topk.nearest, k=K, implementation=implementation)
 
 
@@ -64,22 +64,10 @@ def arrays():
 
 def test_sharded_queries_stay_local_even_in_parts(search, arrays, kind, may_gather):
     expected = search(*arrays)
-    with points.small_tiles(2**14):
+    with points.small_tiles(64, 1024):
         found, received = on_mesh(search, kind, (P(BOTH), P()), arrays)
     assert_trees_close(found, expected)
     assert may_gather or (not received and found[0].sharding.spec[0] == BOTH)
-
-
-def test_a_few_sharded_queries_that_share_a_sum_stay_local(
-    implementation, arrays, kind, may_gather
-):
-    search = partial(jax_topk.nearest, k=K, implementation=implementation)
-    arrays = arrays[0][:24], arrays[1]
-    expected = search(*arrays)
-    with points.by("together"):
-        found, received = on_mesh(search, kind, (P(BOTH), P()), arrays)
-    assert_trees_close(found, expected)
-    assert may_gather or not received
 
 
 def test_sharded_clouds_stay_local(search, arrays, kind, may_gather):
@@ -92,13 +80,14 @@ def test_sharded_clouds_stay_local(search, arrays, kind, may_gather):
 @pytest.mark.parametrize(
     "specs", [(P("model"), P()), (P("model", "data"), P()), (P("model"), P("data"))], ids=str
 )
+@pytest.mark.versions
 def test_vmap_over_an_explicit_axis_of_the_queries_alone(search, arrays, specs):
     run, arrays = (
         with_gradients(jax.vmap(search, (0, None))),
         [arrays[0][:64].reshape(4, -1, D), arrays[1][:1500]],
     )
     expected = run(*arrays)
-    with points.small_tiles(2**7, 1024):
+    with points.small_tiles(24, 1024):
         assert_trees_close(on_mesh(run, AxisType.Explicit, specs, arrays)[0], expected)
 
 
@@ -112,19 +101,36 @@ def test_vmap_over_an_explicit_axis_of_the_queries_alone(search, arrays, specs):
     ],
     ids=str,
 )
-def test_an_explicit_sharding_with_its_gradients(search, arrays, specs):
-    found, _ = on_mesh(with_gradients(search), AxisType.Explicit, specs, arrays)
+def test_an_explicit_sharding_with_its_gradients(search, arrays, specs, under):
+    found, _ = on_mesh(with_gradients(search), AxisType.Explicit, specs, arrays, under)
     assert_trees_close(found, with_gradients(search)(*arrays))
 
 
-def test_only_candidates_and_the_mean_travel(search, arrays):
+def test_only_candidates_travel(search, arrays):
     _, received = on_mesh(search, AxisType.Explicit, (P(), P(BOTH)), arrays)
-    assert sum(received) == 2 * 8 * COUNT * K + 3 * D
+    assert sum(received) == 2 * 8 * COUNT * K
 
 
-@pytest.mark.parametrize(("k", "check_vma"), [(K, True), (K, False), (600, True), (0, True)])
+@pytest.mark.versions
+@pytest.mark.parametrize(
+    "specs", [(P(), P(BOTH), P(BOTH)), (P("data"), P("model"), P()), (P(), P(), P(BOTH))], ids=str
+)
+def test_a_filter_that_leaves_most_shards_with_no_winner(search, specs, under):
+    queries, vectors = points.make("small integers", 8, 800, D)
+    vectors[700] = np.nan
+    where = np.isin(np.arange(800), (3, 700))
+
+    def run(queries, vectors, where):
+        return with_gradients(partial(search, where=where))(queries, vectors)
+
+    found, _ = on_mesh(run, AxisType.Explicit, specs, (queries, vectors, where), under)
+    assert found[1].tolist() == [[3, 700, -1]] * 8
+    assert_trees_close(found, run(queries, vectors, where))
+
+
+@pytest.mark.parametrize(("k", "check_vma"), [(K, True), (K, False), (300, True), (0, True)])
 def test_a_named_axis(search, arrays, k, check_vma):
-    """600 is more than a shard holds."""
+    """300 is more than a shard holds."""
     search, arrays = partial(search, k=k, metric="dot"), [arrays[0][:40], arrays[1]]
     specs = P(), P(BOTH)
     mapped = jax.shard_map(

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.grid import MODELS
 from jax_topk import _plans
-from jax_topk._plans import Problem, nearest, route, sample
+from jax_topk._plans import Problem, route, sample
 from jax_topk._plans.target import by_row_count
 from jax_topk._runtime import manifest
 from jax_topk._runtime.program import ANY_ROWS
@@ -21,8 +21,9 @@ from tests.support.coverage import Case
 
 def test_every_declared_kernel_is_built_for_every_architecture():
     built = {kernel.name: kernel for kernel in manifest.installed().kernels}
-    for declared, arch in itertools.product(catalog.declared(), manifest.installed().architectures):
-        assert built[declared.name].cubin(arch).startswith(b"\x7fELF")
+    for declared in catalog.declared():
+        for arch in declared.among(manifest.installed().architectures):
+            assert built[declared.name].cubin(arch).startswith(b"\x7fELF")
 
 
 def plans_of_masks_and_samplers(target):
@@ -52,7 +53,7 @@ def test_every_kernel_is_used():
     plans = itertools.chain(plans_of_masks_and_samplers(target), plans_of_routers(target))
     used = {launch.kernel.name for plan in plans for launch in plan.launches}
     used |= coverage.reached(16) | coverage.reached(32)
-    used |= {it.name for it in coverage.kernels("products", "differences")}
+    used |= {it.name for it in coverage.kernels(*coverage.SEARCH_KINDS)}
     assert [it.name for it in catalog.declared() if it.name not in used] == []
 
 
@@ -183,24 +184,3 @@ def test_every_router_within_the_limits_has_a_plan(arch):
             problem = route.Problem(router, "float32", groups * size)
             (launch,) = route.forward(problem, coverage.target(arch), rows).launches
             assert launch.shared_bytes <= ARCHITECTURES[arch].shared_bytes
-
-
-@pytest.mark.parametrize("arch", ARCHITECTURES)
-def test_any_search_has_a_plan_within_the_limits(arch):
-    rng, kernels = random.Random(0), set()
-    for _ in range(3000):
-        clouds, count, n, d, k = (round(2 ** rng.uniform(0, it)) for it in (10, 24, 31, 9, 12))
-        metric, dtype, k = rng.choice(("l2", "dot")), rng.choice(inputs.DTYPES), min(k, n)
-        problem = nearest.Problem(metric, dtype, 4 * d, rng.choice((1, clouds)), count, n, d, k)
-        method = nearest.on_kernels(problem, manifest.installed())
-        assert min(method.width, nearest.in_plain_jax(problem).width) >= k
-        if method.kernel:
-            size = min(method.width * method.group, n)
-            (launch,) = nearest.plan(
-                method, size, None, coverage.target(arch), method.rows
-            ).launches
-            assert method.width * method.group <= 2**30
-            assert 4 * method.rows * method.width <= 2**30 + problem.clouds * n * problem.room
-            assert launch.shared_bytes <= ARCHITECTURES[arch].shared_bytes
-            kernels.add(launch.kernel)
-    assert kernels == set(coverage.kernels("products", "differences"))

@@ -28,7 +28,7 @@ def every_function(x, ks, keys, experts):
     )
 
 
-@points.by("groups")
+@points.by("raw")
 def first_of_four_shards():
     """Collectives are mocked, so a result that needed one would be wrong."""
     jax.config.update("jax_mock_gpu_topology", "4x1x1")

@@ -129,7 +129,7 @@ def a_search_within_its_memory_bound():
         arrays = [array(count, d, dtype=dtype) for count in (100_000, 10_000_000)]
         program = compiled(search, *arrays)
         assert not has_views(program.as_text())
-        points.assert_within_the_bound(program)
+        points.assert_within_the_bound(program, *arrays, 10)
 
 
 def no_collectives_among_clouds():

@@ -26,6 +26,7 @@ LONG_LENGTHS = (
     3 * 2**20 + 9,
 )
 LONG_KS = (1, 50, 100, 128, 129, 256, 257, 512, 513, 1024, 1025, 2048, 2049, 4096, 4097)
+SEARCH_KINDS = "prepare", "products", "differences", "wgmma", "refine", "closest", "rescue"
 _MOST_ELEMENTS = 4_500_000
 
 

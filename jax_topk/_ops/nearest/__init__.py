@@ -1,6 +1,6 @@
 """The operation behind `nearest`.
 
-search.py finds the winners among one device's vectors. It takes a part of the queries at a time
-(parts.py), and ranks a chunk of the vectors at a time (chunk.py). sharded.py adds the derivative,
-and joins the winners of several devices.
+search.py finds the winners among one device's vectors, for a part of the queries (parts.py) and a
+chunk of the vectors at a time. Its steps are in plain.py and kernels.py, which share scores.py.
+gradient.py differentiates the scores, and sharded.py joins the winners of several devices.
 """

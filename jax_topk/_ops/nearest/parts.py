@@ -14,22 +14,27 @@ _UNITS = 1, 8, 32  # A product is fastest on a multiple of the last, and of the 
 _is_symbolic = jax.export.is_symbolic_dim
 
 
-def shares_of(size: Any) -> int:
+def _shares_of(size: Any) -> int:
     """The most devices that XLA may have spread an axis of this size over."""
     return 1 if _is_symbolic(size) else math.gcd(size, jax.device_count())
 
 
 def in_parts(
-    function: Callable[..., Any], most: int, by_query: Sequence[Array], by_cloud: Sequence[Any]
+    function: Callable[..., Any],
+    most: int,
+    cuts_clouds: bool,
+    by_query: Sequence[Array],
+    by_cloud: Sequence[Any],
 ) -> Any:
     """`function(*by_query, *by_cloud)`, on at most `most` queries at once.
 
     The arrays of `by_query` and the results have one axis after the queries' leading ones. Those of
-    `by_cloud` start with the clouds' axes, and the first is the vectors.
+    `by_cloud` start with the clouds' axes, and the first is the vectors. Cutting those axes copies
+    the vectors, so it needs `cuts_clouds`.
     """
     shape = by_query[0].shape[:-1]
     clouds = by_cloud[0].ndim - 2
-    cuts = _cuts(shape, clouds, most)
+    cuts = _cuts(shape, clouds, most, cuts_clouds)
 
     def from_axis(axis: int, by_query: Any, by_cloud: Any) -> Any:
         if axis == len(shape):
@@ -88,18 +93,21 @@ class _Cut:
         return self._reshaped(real, 2, self.shares * self.length)
 
 
-def _cuts(shape: Sequence[Any], clouds: int, most: int) -> dict[int, _Cut]:
+def _cuts(shape: Sequence[Any], clouds: int, most: int, cuts_clouds: bool) -> dict[int, _Cut]:
     """A cloud's queries stay together if they can, and short axes before long ones."""
-    shares = [shares_of(size) for size in shape]
+    shares = [_shares_of(size) for size in shape]
     if math.prod(shares) > most:
         shares = [1] * len(shape)
 
     def turn(axis: int) -> tuple[bool, float]:
-        return axis < clouds, math.inf if _is_symbolic(shape[axis]) else shape[axis]
+        is_late = (axis < clouds) == cuts_clouds
+        return is_late, math.inf if _is_symbolic(shape[axis]) else shape[axis]
 
     cuts = {}
     left = most // math.prod(shares)
     for axis in sorted(range(len(shape)), key=turn):
-        cuts[axis] = _Cut(axis, shares[axis], shape[axis] // shares[axis], left)
-        left //= cuts[axis].stride
+        length = shape[axis] // shares[axis]
+        is_kept = axis < clouds and not cuts_clouds and not _is_symbolic(length)
+        cuts[axis] = _Cut(axis, shares[axis], length, length if is_kept else left)
+        left = max(left // cuts[axis].stride, 1)
     return cuts

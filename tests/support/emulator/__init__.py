@@ -7,6 +7,7 @@ in the build cache of a checkout.
 import ctypes
 import os
 from functools import cache, partial
+from unittest import mock
 
 import jax
 from jax.interpreters import mlir
@@ -20,8 +21,9 @@ ARCHS = [arch for arch in manifest.installed().architectures if (CACHE / arch).e
 
 
 def _lower(op, ctx, *operands, names, options):
-    backend = "cuda" if options.dispatch.implementation == "cuda" else "cpu"
-    return op.lower(backend, ctx, *operands, names=names, options=options)
+    backend = "cuda" if op.kernels and options.dispatch.implementation == "cuda" else "cpu"
+    with mock.patch.object(operation.Launch, "runs_only_on", lambda *_: False):  # It has no wgmma.
+        return op.lower(backend, ctx, *operands, names=names, options=options)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""For each query, the least cost in each group of consecutive vectors. No other cost is written.
+"""The filter for narrow vectors, on any GPU: the least bound in each group of consecutive vectors.
 
                   a band of 16 groups
                  g0  g1  g2  ...  g15
@@ -8,12 +8,9 @@
     member G-1 |                      |
                  min min min ...  min    so a minimum runs down a column, within one thread
 
-A query's k best vectors lie in its k best groups, because each group that ranks before a winner's
-holds a vector that ranks before that winner. A cost starts from its vector's bias, which is NaN for
-padding. A minimum starts from its group's ceiling and ignores NaNs, so they rank last.
-
 A warp keeps its queries in registers, and the block streams vectors past them. products.py and
-differences.py say what a cost is.
+differences.py say what a bound is. A minimum ignores NaNs, which is what padding gives. Narrow
+vectors are cheap to score, so a group's least has no tag, and the group is refined whole.
 """
 
 from collections.abc import Sequence
@@ -27,23 +24,24 @@ from kernels.device.flow import Vars, loop, when
 from kernels.device.kernel import Kernel, Pointer
 from kernels.device.layout import Arena
 from kernels.device.scalar import block_index, divide, minimum, thread_index
-from kernels.device.views import BYTE, CHUNK, FLOAT, Item, View, record
+from kernels.device.views import BYTE, CHUNK, FLOAT, Item, View
 from kernels.encoding import CHUNK_BYTES, QUAD
+from kernels.nearest.bounds import NAN, floats
 
 BAND = 16  # Groups. It is two tiles of the tensor cores, which gives a lane a whole chunk to write.
 ACROSS = BAND // QUAD  # Adjacent lanes share their queries, and each has a quad of the groups.
 DOWN = WARP // ACROSS  # A lane's queries are this far apart.
 _STEPS = 4  # In a turn. More would save barriers, but no group can be smaller.
 _SLOTS = _STEPS * BAND
-Costs = Sequence[Sequence[Float32]]  # For each of a lane's queries, those of its four vectors.
+_TERMS = Item(8)
+Bounds = Sequence[Sequence[Float32]]  # For each of a lane's queries, those of its four vectors.
 
 
 class Cloud(NamedTuple):
     """One set of vectors, in global memory."""
 
     vectors: View
-    biases: View
-    n: Int32
+    terms: View
     group_shift: Int32
 
 
@@ -51,23 +49,24 @@ class Step(NamedTuple):
     """A band's vectors in shared memory. Each is cut into pieces, which have a plane each."""
 
     planes: list[View]
-    biases: list[Float32]  # Of this lane's four.
+    terms: View  # This lane's four vectors' biases and scales.
 
 
 class Minima(Kernel):
-    """A subclass sets the sizes below, and has `hold` and `costs`."""
+    """A subclass sets the sizes below, and has `hold` and `bounds`."""
 
     threads = 128
     lane_queries: int
     piece_bytes: int  # Up to 64, so that the lanes that read together use different banks.
     pieces: int  # Of a vector or a query.
     unrolled: bool  # Whether a step is so short that a loop would show.
+    has_terms: bool
 
-    def hold(self, query: View) -> Any:
-        """What this lane needs of a query, from a view of its pieces."""
+    def hold(self, query: View, line: View) -> Any:
+        """What this lane needs of a query, from views of its pieces and of its `Line`."""
         raise NotImplementedError
 
-    def costs(self, queries: Sequence[Any], step: Step) -> Costs:
+    def bounds(self, queries: Sequence[Any], step: Step) -> Bounds:
         raise NotImplementedError
 
     @property
@@ -84,23 +83,21 @@ class Minima(Kernel):
             "queries_per_block": self._block_queries,
             "row_bytes": self.pieces * self.piece_bytes,
             "band": BAND,
-            "least_group": _STEPS,
         }
 
     def layout(self, arena: Arena) -> tuple[View, View]:
         """Two stages of each: one is read while the other fills."""
-        return arena.take(self._piece, 2 * self.pieces * _SLOTS), arena.take(FLOAT, 2 * _SLOTS)
+        return arena.take(self._piece, 2 * self.pieces * _SLOTS), arena.take(_TERMS, 2 * _SLOTS)
 
     @cute.kernel(preprocess=False)
     def kernel(
         self,
         queries: Pointer,  # (clouds, count, row_bytes)
-        vectors: Pointer,  # (clouds, n, row_bytes)
-        biases: Pointer,  # (clouds, groups << group_shift)
-        ceilings: Pointer,  # (clouds, groups)
-        minima: Pointer,  # (clouds, count, groups)
+        lines: Pointer,  # (clouds, count), if the kernel has terms.
+        vectors: Pointer,  # (clouds, groups << group_shift, row_bytes)
+        terms: Pointer,  # (clouds, groups << group_shift), if the kernel has terms.
+        least: Pointer,  # (clouds, count, groups)
         count: Int32,
-        n: Int32,
         groups: Int32,  # In whole bands.
         group_shift: Int32,
         spans: Int32,  # Blocks that share the same queries.
@@ -110,10 +107,11 @@ class Minima(Kernel):
         tiles, _ = divide(count + self._block_queries - 1, self._block_queries)
         rest, tile = divide(block_index(), tiles)
         which, span = divide(rest, spans)
+        ptx.touch(lines, terms)
+        n = groups << group_shift
         cloud = Cloud(
             View(vectors, self._piece).row(which, Int64(n) * self.pieces),
-            View(biases, FLOAT).row(which, groups << group_shift),
-            n,
+            View(terms, _TERMS).row(which, n),
             group_shift,
         )
         first_band = span * span_bands
@@ -125,42 +123,41 @@ class Minima(Kernel):
         down, across = divide(lane_index(), ACROSS)
         first_row = tile * self._block_queries + warp_index() * (DOWN * self.lane_queries) + down
         rows = [first_row + i * DOWN for i in range(self.lane_queries)]
-        all_queries = View(queries, self._piece).row(which, Int64(count) * self.pieces)
-        held = [self.hold(all_queries.row(minimum(row, count - 1), self.pieces)) for row in rows]
+        held = [
+            self.hold(View(queries, self._piece).row(it, self.pieces), View(lines, CHUNK).at(it))
+            for it in (which * count + minimum(row, count - 1) for row in rows)
+        ]
 
-        quad = record([Float32(0)] * QUAD)
-        starts = View(ceilings, FLOAT).row(which, groups).of(quad)
-        output = View(minima, FLOAT).row(which, Int64(count) * Int64(groups))
+        output = View(least, FLOAT).row(which, Int64(count) * Int64(groups))
         for band in loop(first_band, end_band):
-            mine = band * ACROSS + across
-            ceiling = starts[mine]
-            least = [Vars(ceiling) for _ in rows]
+            minima = [Vars([Float32(NAN)] * QUAD) for _ in rows]
             for turn in loop(band * band_turns, (band + 1) * band_turns):
                 ptx.wait_for_copies()
                 sync_block()  # This turn's stage is full, and nobody still reads the other.
                 with when(turn + 1 < end_band * band_turns):
                     self._fetch(cloud, turn + 1, stages)
                 for step in range(_STEPS) if self.unrolled else loop(0, _STEPS):
-                    costs = self.costs(held, self._step(stages, turn, step, quad))
-                    for best, new in zip(least, costs, strict=True):
+                    bounds = self.bounds(held, self._step(stages, turn, step))
+                    for best, new in zip(minima, bounds, strict=True):
                         best.values = list(map(ptx.lower_number, best.values, new))
-            for row, best in zip(rows, least, strict=True):
-                output.row(row, groups).of(quad).set(mine, best.values, row < count)
+            for row, best in zip(rows, minima, strict=True):
+                quads = output.row(row, groups).of(floats(QUAD))
+                quads.set(band * ACROSS + across, best.values, row < count)
 
     def _stage(self, stages: tuple[View, View], turn: Int32) -> tuple[list[View], View]:
-        """A turn's planes and its biases, each with a slot for each step and group."""
-        pieces, biases = stages
+        """A turn's planes and its terms, each with a slot for each step and group."""
+        pieces, terms = stages
         planes = pieces.at((turn & 1) * (self.pieces * _SLOTS))
-        return [planes.at(i * _SLOTS) for i in range(self.pieces)], biases.at((turn & 1) * _SLOTS)
+        return [planes.at(i * _SLOTS) for i in range(self.pieces)], terms.at((turn & 1) * _SLOTS)
 
-    def _step(self, stages: tuple[View, View], turn: Int32, step: Any, quad: Item) -> Step:
-        planes, biases = self._stage(stages, turn)
-        mine = biases.at(step * BAND).of(quad)[lane_index() & (ACROSS - 1)]
+    def _step(self, stages: tuple[View, View], turn: Int32, step: Any) -> Step:
+        planes, terms = self._stage(stages, turn)
+        mine = terms.at(step * BAND).at((lane_index() & (ACROSS - 1)) * QUAD)
         return Step([plane.at(step * BAND) for plane in planes], mine)
 
     def _fetch(self, cloud: Cloud, turn: Int32, stages: tuple[View, View]) -> None:
-        """Starts to copy a turn's vectors and biases. Padding gets the last vector."""
-        planes, biases = self._stage(stages, turn)
+        """Starts to copy a turn's vectors and terms."""
+        planes, terms = self._stage(stages, turn)
         members = turn * _STEPS
         first_group = (members >> cloud.group_shift) * BAND
         first_member = members & ((Int32(1) << cloud.group_shift) - 1)
@@ -171,10 +168,11 @@ class Minima(Kernel):
 
         thread = thread_index()
         piece_chunks = self.piece_bytes // CHUNK_BYTES
-        biases.at(thread).start_copy(cloud.biases.at(vector_in(thread)), thread < _SLOTS)
+        if self.has_terms:
+            terms.at(thread).start_copy(cloud.terms.at(vector_in(thread)), thread < _SLOTS)
         for first in range(0, _SLOTS * piece_chunks, self.threads):
             slot, chunk = divide(thread + first, piece_chunks)
-            vector = cloud.vectors.row(minimum(vector_in(slot), cloud.n - 1), self.pieces)
+            vector = cloud.vectors.row(vector_in(slot), self.pieces)
             source = vector.of(CHUNK).at(chunk).of(BYTE)
             exists = slot < _SLOTS if _SLOTS * piece_chunks < self.threads else None
             for i, plane in enumerate(planes):
