@@ -37,13 +37,15 @@ def _in_two_stages(top_k: TopK, x: Array, k: int) -> Any:
     return values, jnp.take_along_axis(best, places // size, axis=-1) * size + places % size
 
 
-def search(top_k: TopK, queries: Array, vectors: Array, k: int, metric: str = "l2") -> Any:
-    """Writes all the scores in float32, and selects the largest."""
+def search(
+    top_k: TopK, queries: Array, vectors: Array, k: int, metric: str = "l2", precision: Any = None
+) -> Any:
+    """Writes all the scores in float32, and selects the largest. A product makes it inexact."""
     if metric == "l2" and vectors.shape[-1] <= _MOST_DIFFERENCED:
         gaps = queries.astype("float32")[:, None] - vectors.astype("float32")
         best, indices = top_k(-reduce(jnp.add, jnp.unstack(jnp.square(gaps), axis=-1)), k)
         return -best, indices
-    scores = jnp.matmul(queries, vectors.T, precision="highest", preferred_element_type="float32")
+    scores = jnp.matmul(queries, vectors.T, precision=precision, preferred_element_type="float32")
     if metric == "dot":
         return tuple(top_k(scores, k))
     ours, theirs = (jnp.square(it.astype("float32")).sum(axis=-1) for it in (queries, vectors))
@@ -57,7 +59,7 @@ class Plain(NamedTuple):
 
     topk: TopK
 
-    def nearest(self, *arguments: Any, **options: Any) -> Any:
+    def nearest(self, *arguments: Any, where: None = None, **options: Any) -> Any:
         return search(self.topk, *arguments, **options)
 
     def route(self, logits: Array, k: int, score: str, bias: Array) -> Any:
@@ -85,16 +87,21 @@ class Plain(NamedTuple):
 _MODES: dict[str, TopK] = {"`lax.top_k`": lax.top_k}
 if HAS_UNSTABLE:
     _MODES["lax unstable"] = partial(lax.top_k, is_stable=False)
+IN_TWO_STAGES = {
+    f"{name} in two stages": Plain(partial(_in_two_stages, it)) for name, it in _MODES.items()
+}
 WAYS = {
     **{name: Plain(it) for name, it in _MODES.items()},
-    **{f"{name} in two stages": Plain(partial(_in_two_stages, it)) for name, it in _MODES.items()},
+    **IN_TWO_STAGES,
     "a sort": Plain(_by_sorting),
 }
 
 
-def fastest(job: Callable[..., Any], *arrays: Array) -> tuple[float, str]:
+def fastest(
+    job: Callable[..., Any], *arrays: Array, ways: dict[str, Plain] = WAYS
+) -> tuple[float, str]:
     """The least time of `job(library, *arrays)` in plain JAX, and the way that took it."""
-    jobs = {name: (partial(job, library), *arrays) for name, library in WAYS.items()}
+    jobs = {name: (partial(job, library), *arrays) for name, library in ways.items()}
     times = []
     for name, run in workloads.compile_all(jobs, optional=jobs).items():
         try:

@@ -39,9 +39,15 @@ def _pruning(library: Any, _: int, weights: Array) -> Array:
 
 
 def _autoencoder(library: Any, k: int, x: Array, *matrices: Array) -> Any:
+    def plainly(x: Array, encoder: Array, decoder: Array, k: int) -> Array:
+        """The latents keep their dtype, which is faster than the float32 scores of a search."""
+        activations, latents = library.topk(x @ encoder, k)
+        rows = decoder.astype(jnp.float32)[latents].astype(decoder.dtype)
+        return jnp.einsum("...k,...kd->...d", jax.nn.relu(activations), rows)
+
     def loss(encoder: Array, decoder: Array) -> Array:
-        errors = recipes_on(library)["reconstruct"](x, encoder, decoder, k) - x
-        return jnp.square(errors).sum(dtype=jnp.float32)
+        reconstruct = recipes_on(library)["reconstruct"] if library is jax_topk else plainly
+        return jnp.square(reconstruct(x, encoder, decoder, k) - x).sum(dtype=jnp.float32)
 
     return jax.value_and_grad(loss, (0, 1))(*matrices)
 
@@ -80,8 +86,8 @@ JOBS = {
     "A sparse autoencoder of 32768 latents, both ways": Job(
         _autoencoder, 32, [(4096, 768), (768, 32768), (32768, 768)]
     ),
-    "Retrieving 100 of a million vectors for 1024 queries": Job(
-        _retrieval, 100, [(1024, 128), (2**20, 128)]
+    "Retrieving 100 of a million 768-wide vectors for 1024 queries": Job(
+        _retrieval, 100, [(1024, 768), (2**20, 768)]
     ),
     "The graphs of 16 clouds of 4096 points": Job(_graph, 20, [(16, 4096, 3)]),
 }

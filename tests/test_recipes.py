@@ -95,6 +95,41 @@ def test_a_point_clouds_graph_leaves_out_each_point_but_not_its_copies(device):
     compare(lambda it: graph(it, 4), jax.vmap(reference), clouds)
 
 
+def test_the_graphs_of_ragged_clouds(device):
+    clouds, sizes = inputs.normal((3, 20, 3)), np.array([20, 9, 3])
+    real = np.arange(20) < sizes[:, None]
+    graphs = jax.vmap(recipes()["neighbours"], (0, None, 0))(clouds * real[..., None], 4, real)
+    for cloud, size, distances, indices in zip(clouds, sizes, *graphs, strict=True):
+        squares = np.square(cloud[:size, None] - cloud[:size]).sum(-1)
+        order, kept = np.argsort(squares)[:, 1:5], min(4, size - 1)
+        np.testing.assert_array_equal(indices[:size, :kept], order)
+        assert_trees_close(distances[:size, :kept], np.take_along_axis(squares, order, -1))
+        assert (indices[:size, kept:] == -1).all() and np.isposinf(distances[:size, kept:]).all()
+
+
+def test_a_teachers_top_logits(device):
+    def reference(hidden, head):
+        logits, tokens = lax.top_k(hidden @ head.T, 5)
+        return jax.nn.softmax(logits / 2), tokens
+
+    arrays = LOGITS.reshape(4, 10, 64) / 4, inputs.normal((300, 64), seed=1)
+    compare(lambda *it: recipes()["teacher_targets"](*it, 5, 2.0), reference, *arrays)
+
+
+@pytest.mark.parametrize("dtype", inputs.DTYPES)
+def test_a_step_of_k_means(device, dtype):
+    """One centre gets no point, and each of the others gets more than 16-bit sums could count."""
+    points = (inputs.normal((2, 3000, 2)) + 40).astype(jnp.dtype(dtype))
+    centres = np.array([[39, 40], [41, 40.5], [0, 0]], jnp.dtype(dtype))
+    flat = np.float64(points).reshape(-1, 2)
+    squares = np.square(flat[:, None] - np.float64(centres)).sum(-1)
+    means = [flat[squares.argmin(-1) == i].mean(0) for i in (0, 1)]
+    moved, inertia = recipes()["k_means_step"](points, centres)
+    assert moved.dtype == dtype and inertia == pytest.approx(squares.min(-1).mean(), 1e-5)
+    rtol = max(float(jnp.finfo(dtype).eps), 1e-5)
+    np.testing.assert_allclose(np.float64(moved), [*means, [0, 0]], rtol)
+
+
 def test_router_replay(device):
     recorded = lax.top_k(LOGITS + inputs.normal(LOGITS.shape, seed=1), 4)[1]
 
@@ -472,6 +507,11 @@ DELICATE = {
     "reconstruct_batch of many latents": (
         lambda *it: recipes()["reconstruct_batch"](*it, 4096),
         [ones(1, 2), ones(2, 4096), ones(4096, 2)],
+    ),
+    "quantize": (lambda *it: recipes()["quantize"](*it)[2], [300 * ones(4096, 2), noise(3, 2)]),
+    "most_similar": (
+        lambda *it: recipes()["most_similar"](*it, 1)[0],
+        [ones(4096, 2), np.array([[1.0, 0], [-1, 0]])],
     ),
     "top_log_probabilities": (
         lambda x: recipes()["top_log_probabilities"](x, 1)[0],

@@ -53,7 +53,7 @@ def ours(call: Call, implementation: str, x: Array, arrays: Arrays) -> Any:
 def obvious(call: Call, x: Array, arrays: Arrays) -> Any:
     if call.function == "nearest":
         metric = call.options.get("metric", "l2")
-        return rivals.search(lax.top_k, arrays["queries"], x, call.k, metric)
+        return rivals.search(lax.top_k, arrays["queries"], x, call.k, metric, "highest")
     function = {"topk": _topk, "topk_mask": _mask, "route": _route}.get(call.function, _sampler)
     return function(x, call.k, {**call.options, **arrays})
 
