@@ -268,7 +268,7 @@ def _searches(points: Sequence[Point]) -> str:
         **{way: (lambda p, way=way: _micros(p["times"].get(way))) for way in points[0]["times"]},
         "Lead": lead,
     }
-    return f"A call is queries × N × d, k.\n\n{_by_case(points, columns)}"
+    return f"A call is queries × N × d, k. Neither peer is exact.\n\n{_by_case(points, columns)}"
 
 
 def _cliffs(points: Sequence[Point], seed: int) -> str:

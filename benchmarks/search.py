@@ -1,4 +1,4 @@
-"""`nearest` beside a product and `topk`, the best plain JAX and flashlib."""
+"""`nearest` beside the bare 16-bit product, the inexact search of plain JAX, and flashlib."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array
@@ -14,7 +15,7 @@ import jax_topk
 from benchmarks import rivals, timing, workloads
 from benchmarks.grid import DTYPES
 from benchmarks.peers import flashlib
-from benchmarks.summary import OURS, SEARCH_PEERS
+from benchmarks.summary import BARE, OURS, SEARCH_PEERS
 from jax_topk._reference import nearest_oracle
 
 _CHECKED = 16  # Queries.
@@ -29,19 +30,34 @@ class Search(NamedTuple):
     k: int
     clouds: int = 1
     metric: str = "l2"
+    data: str = "normal"
 
     def __str__(self) -> str:
         clouds = f"{self.clouds} clouds of " * (self.clouds > 1)
-        return f"{clouds}{self.queries} × {self.n} × {self.d}, {self.k}, {self.metric}"
+        data = f", {self.data}" * (self.data != "normal")
+        return f"{clouds}{self.queries} × {self.n} × {self.d}, {self.k}, {self.metric}{data}"
 
 
-def _random(count: int = 4, seed: int = 0) -> list[Search]:
-    """About 2³⁰ scores, with N, d and k log-uniform."""
-    rng = random.Random(seed)
-    drawn = [
-        [round(2 ** rng.uniform(*it)) for it in ((16, 20), (4, 7), (3, 6.6))] for _ in range(count)
-    ]
-    return [Search(2**30 // n, n, d, k) for n, d, k in drawn]
+def _random(count: int, pairs: int, *exponents: tuple[float, float], step: int = 1) -> list[Search]:
+    """With N, d and k log-uniform between these powers of two, and d in whole steps."""
+    rng = random.Random(0)
+    drawn = [[round(2 ** rng.uniform(*it)) for it in exponents] for _ in range(count)]
+    return [Search(pairs // n, n, d - d % step, k) for n, d, k in drawn]
+
+
+def _rows(z: Array) -> Array:
+    return jnp.arange(z.shape[-2])
+
+
+# Each makes a table from two sets of normal vectors. Its queries are some of its own rows.
+DATA: dict[str, Callable[[Array, Array], Array]] = {
+    "a tenth padded with 10⁴": lambda z, other: jnp.where(other[..., :1] > 1.28, 1e4, z),
+    "offset by 40 deviations": lambda z, _: z + 40,
+    "eight near-copies of each": lambda z, other: other[:, _rows(z) // 8] + z / 1000,
+    "300 clusters": lambda z, other: (
+        z + 3 * other[:, (abs(other[0, :, 0]) * 1e5).astype(int) % 300]
+    ),
+}
 
 
 def _by_both_metrics(*shapes: Search) -> list[Search]:
@@ -55,11 +71,20 @@ FAMILIES = {
         Search(16384, 98304, 128, 8),
         Search(1024, 2**20, 128, 100),
     ],
-    "random": _random(),
+    "random narrow": _random(4, 2**30, (16, 20), (4, 7), (3, 6.6)),
     "points": [Search(4096, 4096, 3, 20, clouds=16)],
-    "wide": _by_both_metrics(
-        Search(1024, 2**20, 768, 10), Search(8192, 32768, 768, 32), Search(256, 65536, 4096, 10)
-    ),
+    "wide": [
+        Search(1024, 2**20, 768, 10),
+        Search(4096, 500_000, 384, 10),
+        Search(8192, 32768, 768, 32, metric="dot"),
+        Search(4096, 151936, 2048, 64, metric="dot"),
+        Search(64, 2**20, 768, 10),
+    ],
+    "random wide": _random(6, 2**29, (16, 20), (8.6, 11), (0, 6.6), step=64),
+    "data": [
+        Search(count, 500_000, 768, 10, data=it) for count in (40, 1500) for it in ("normal", *DATA)
+    ],
+    "quantizing": [Search(200_000, 1024, 64, 1)],
     "few queries": _by_both_metrics(*(Search(count, 2**20, 128, 10) for count in (1, 8, 64))),
     "small": _by_both_metrics(Search(64, 1024, 32, 1), Search(4096, 256, 128, 25)),
     "past memory": [Search(100_000, 10_000_000, 128, 10)],
@@ -80,7 +105,9 @@ def _true_winners(shape: Search, queries: Array, vectors: Array) -> Any:
         asked.double() @ part.T - (shape.metric == "l2") * part.square().sum(dim=1) / 2
         for part in map(torch.Tensor.double, among.split(_PART))
     ]
-    return torch.cat(scores, dim=1).topk(shape.k).indices.cpu().numpy()
+    # Among copies the first must win, which a stable sort finds.
+    order = torch.cat(scores, dim=1).sort(descending=True, stable=True).indices
+    return order[:, : shape.k].cpu().numpy()
 
 
 def _check(shape: Search, queries: Array, vectors: Array, scores: Array, indices: Array) -> None:
@@ -98,19 +125,30 @@ def _ours(shape: Search, queries: Array, vectors: Array) -> float:
     return timing.measure(partial(run, queries, vectors)).summed
 
 
-def _times(shape: Search, dtype: str) -> dict[str, float]:
+def _arrays(shape: Search, dtype: str) -> list[Array]:
     sizes = [(shape.clouds, count, shape.d) for count in (shape.queries, shape.n)]
-    arrays = queries, vectors = workloads.independent(sizes, dtype)
+    if shape.data == "normal":
+        return workloads.independent(sizes, dtype)
+    vectors = DATA[shape.data](*workloads.independent([sizes[1]] * 2, "float32")).astype(dtype)
+    return [vectors[:, :: shape.n // shape.queries][:, : shape.queries], vectors]
+
+
+def _times(shape: Search, dtype: str) -> dict[str, float]:
+    """The rivals' times do not depend on the data, so they run on normal vectors alone."""
+    arrays = queries, vectors = _arrays(shape, dtype)
     times = {OURS: _ours(shape, *arrays)}
-    if shape.clouds * shape.queries * shape.n > _MOST_WRITTEN:
+    if shape.clouds * shape.queries * shape.n > _MOST_WRITTEN or shape.data != "normal":
         return times
-    others = [
-        timing.of(partial(over_clouds, shape, rivals.Plain(jax_topk.topk).nearest), *arrays),
-        rivals.fastest(lambda library, *it: over_clouds(shape, library.nearest, *it), *arrays)[0],
-    ]
+    times[BARE] = timing.of(lambda a, b: a @ b.mT, *(it.astype(jnp.bfloat16) for it in arrays))
+
+    def plainly(library: rivals.Plain, *arrays: Array) -> Any:
+        return over_clouds(shape, library.nearest, *arrays)
+
+    plain, other = SEARCH_PEERS
+    times[plain], _ = rivals.fastest(plainly, *arrays, ways=rivals.IN_TWO_STAGES)
     if shape.metric == "l2":
-        others.append(timing.measure(flashlib.bind(queries, vectors, shape.k)).summed)
-    return times | dict(zip(SEARCH_PEERS, others, strict=False))
+        times[other] = timing.measure(flashlib.bind(queries, vectors, shape.k)).summed
+    return times
 
 
 def measure() -> Iterator[dict[str, Any]]:

@@ -9,7 +9,8 @@ Results = dict[str, Any]
 Point = dict[str, Any]
 
 OURS, PLAIN = "jax_topk", "The best plain JAX"
-SEARCH_PEERS = ("A product and `topk`", PLAIN, "flashlib")
+BARE = "The bare 16-bit product"  # It selects nothing, so it is no peer.
+SEARCH_PEERS = ("Plain JAX at its default precision, in two stages", "flashlib")
 STREAMING = ("routing", "dense", "long", "large k")  # The families that bandwidth limits.
 PEERS = {
     "forward": ("lax.top_k", "lax unstable", "torch", "QuACK", "FlashInfer", "FlashInfer unsorted"),

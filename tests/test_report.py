@@ -1,7 +1,7 @@
 """The benchmark's tables, from its JSON."""
 
 from benchmarks import report
-from benchmarks.summary import OURS, PLAIN
+from benchmarks.summary import BARE, OURS, PLAIN
 
 RUN = {"card": "A card", "versions": {"jax": "0.9.2"}, "copy_bandwidth": 4e12, "seed": 7}
 
@@ -37,7 +37,7 @@ def test_the_hunt_prints_the_worst_call_first():
 def test_whole_jobs_and_a_search_that_no_peer_can_hold():
     job = {"case": "A job", "times": {OURS: 10.0, PLAIN: 9.0}, "way": "a sort"}
     assert "| 9.0 / 9.0 | a sort / a sort | 10.0 / 10.0 | **0.90×** /" in tables(jobs=job)
-    searches = [{"case": "A", "times": {OURS: 4.0, PLAIN: 20.0, "flashlib": 8.0}}] * 2
+    searches = [{"case": "A", "times": {OURS: 4.0, BARE: 2.0, "flashlib": 8.0}}] * 2
     searches += [{"case": "B", "times": {OURS: 5.0}}] * 2
     text = report.markdown({**RUN, "search": searches})
     assert "| 8.0 / 8.0 | 2.00× / 2.00× |\n| B | 5.0 / 5.0 | – | – | – |" in text
