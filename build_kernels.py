@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from kernels.short.configurations import fit
 from kernels.toolchain import architectures, assembler, bridge, cache, catalog
+from kernels.topk.short.configurations import fit
 
 OUTPUT = Path(__file__).parent / "jax_topk" / "_built"
 

@@ -1,6 +1,6 @@
 """Times every candidate plan for the given shapes, and prints the best as lines of TOML.
 
-Short-row winners go in kernels/short/catalog.toml, and the others in jax_topk/_plans/tuning.
+Short-row winners go in kernels/topk/short/catalog.toml, and the others in jax_topk/_plans/tuning.
 """
 
 import argparse
@@ -25,12 +25,12 @@ from jax_topk._plans.target import Target
 from jax_topk._runtime import gpus, manifest
 from jax_topk._runtime.custom_call import Column
 from jax_topk._runtime.program import Plan
-from kernels.backward import BackwardSpec
-from kernels.cut import CutSpec
-from kernels.long import LongSpec, MaximaSpec
-from kernels.short import ShortSpec, configurations
 from kernels.spec import Spec
 from kernels.toolchain import cache, catalog
+from kernels.topk.backward import BackwardSpec
+from kernels.topk.long import LongSpec, MaximaSpec
+from kernels.topk.radix import CutSpec
+from kernels.topk.short import ShortSpec, configurations
 
 DIRECTORY = cache.CACHE.parent / "tuning"
 _THREADS = (64, 128, 256, 512, 1024)

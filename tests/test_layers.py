@@ -9,13 +9,15 @@ import jax_topk
 from benchmarks.pages import ROOT
 
 PACKAGE = Path(jax_topk.__file__).parent
-FAMILIES = [it.parent.name for it in ROOT.glob("kernels/*/catalog.toml")]
+FAMILIES = [
+    ".".join(it.parent.relative_to(ROOT).parts) for it in ROOT.glob("kernels/**/catalog.toml")
+]
 PLAIN = {"kernels.spec", "kernels.encoding"}
+SCOPES = [f"kernels.primitives.{it}" for it in ("dsl", "warp", "block", "select")]
 BELOW = {
-    "kernels.device": PLAIN,
-    "kernels.block": {*PLAIN, "kernels.device"},
-    **{f"kernels.{it}": {*PLAIN, "kernels.device", "kernels.block"} for it in FAMILIES},
-    "kernels.toolchain": {*PLAIN, "kernels.device"},
+    **{it: {*PLAIN, *SCOPES[:i]} for i, it in enumerate(SCOPES)},
+    **{it: {*PLAIN, *SCOPES} for it in FAMILIES},
+    "kernels.toolchain": {*PLAIN, SCOPES[0]},
     "jax_topk._runtime": set(),
     "jax_topk._reference": {"jax_topk._bits", "jax_topk._ranges"},
     "jax_topk._plans": {"jax_topk._runtime", "jax_topk._reference"},
@@ -26,7 +28,7 @@ BELOW = {
 
 
 def imported(path):
-    """Our own modules that a file names, each cut to its first two parts."""
+    """Our own modules that a file names, each shortened to its layer."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             assert not getattr(node, "level", 0), f"{path} has a relative import"
@@ -34,7 +36,8 @@ def imported(path):
                 parts = [*getattr(node, "module", "").split("."), *alias.name.split(".")]
                 parts = [it for it in parts if it]
                 if parts[0] in ("kernels", "jax_topk", "tests", "benchmarks"):
-                    yield ".".join(parts[:2])
+                    is_nested = parts[:2] in (["kernels", "primitives"], ["kernels", "topk"])
+                    yield ".".join(parts[: 2 + is_nested])
 
 
 @pytest.mark.parametrize("layer", BELOW)

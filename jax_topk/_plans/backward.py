@@ -1,4 +1,4 @@
-"""Plans for kernels/backward: the gradient in patches, or for a large k, zeros and then winners."""
+"""Plans for kernels/topk/backward: the gradient in patches, or zeros and then the winners."""
 
 from dataclasses import dataclass, replace
 

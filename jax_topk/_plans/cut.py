@@ -1,4 +1,4 @@
-"""Plans for kernels/cut: a block or a cluster for each row, and then a sort if one is wanted."""
+"""Plans for kernels/topk/radix: a block or a cluster for each row, and then any sort."""
 
 import math
 from dataclasses import dataclass, replace

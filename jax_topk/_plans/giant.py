@@ -1,4 +1,4 @@
-"""Plans for the launches of kernels/cut that spread each of a few long rows over the whole GPU."""
+"""Plans for kernels/topk/radix/giant.py, which spreads a few long rows over the whole GPU."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""Plans for kernels/long: a block per row, after a launch for each level of maxima in scratch."""
+"""Plans for kernels/topk/long: a block per row, after a launch for each level of maxima."""
 
 import bisect
 import itertools

@@ -1,4 +1,4 @@
-"""Plans for kernels/short: one launch of the cheapest kernel that holds the row."""
+"""Plans for kernels/topk/short: one launch of the cheapest kernel that holds the row."""
 
 import math
 from functools import lru_cache, partial

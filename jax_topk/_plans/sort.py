@@ -1,4 +1,4 @@
-"""Plans for kernels/sort, on x itself or on the winners that a cut has written."""
+"""Plans for kernels/topk/sort, on x itself or on the winners that a cut has written."""
 
 from dataclasses import replace
 

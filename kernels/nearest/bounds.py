@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Float32
 
-from kernels.device import ptx
-from kernels.device.flow import choose
-from kernels.device.views import Item, record
+from kernels.primitives.dsl import ptx
+from kernels.primitives.dsl.flow import choose
+from kernels.primitives.dsl.views import Item, record
 
 NAN = float("nan")
 UNDERFLOW = 2.0**-100  # A squared reach is at least this, which covers all that underflows.

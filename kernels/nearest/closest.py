@@ -9,17 +9,17 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from kernels.device import ptx
-from kernels.device.collective import any_lane, reduce_run
-from kernels.device.flow import Var, Vars, choose, loop, repeat, when
-from kernels.device.kernel import Kernel, Pointer
-from kernels.device.scalar import maximum, minimum
 from kernels.encoding import QUAD, Format
 from kernels.nearest import ClosestSpec
 from kernels.nearest.bounds import floats
 from kernels.nearest.pool import NO_KEY, cost_of, index_of, key_of
 from kernels.nearest.rows import Matrix, Subwarp, add_terms
 from kernels.nearest.search import BEFORE_ALL, Query, Search, rank_of
+from kernels.primitives.dsl import ptx
+from kernels.primitives.dsl.flow import Var, Vars, choose, loop, repeat, when
+from kernels.primitives.dsl.kernel import Kernel, Pointer
+from kernels.primitives.dsl.scalar import maximum, minimum
+from kernels.primitives.warp.collective import any_lane, reduce_run
 
 _MOST_K = 4
 _SPARE_VISITS = 7  # Each reads all the bounds again, and holds up the warp's other queries.

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from cutlass import Float32
 
-from kernels.device.collective import lane_index
-from kernels.device.views import View, record
 from kernels.encoding import QUAD, Format
 from kernels.nearest import DifferencesSpec
 from kernels.nearest.minima import ACROSS, Bounds, Minima, Step
 from kernels.nearest.rows import add_terms
+from kernels.primitives.dsl.views import View, record
+from kernels.primitives.warp.collective import lane_index
 
 Point = list[Float32]
 

@@ -18,15 +18,15 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, Int64, cute
 
-from kernels.device import ptx
-from kernels.device.collective import WARP, lane_index, sync_block, warp_index
-from kernels.device.flow import Vars, loop, when
-from kernels.device.kernel import Kernel, Pointer
-from kernels.device.layout import Arena
-from kernels.device.scalar import block_index, divide, minimum, thread_index
-from kernels.device.views import BYTE, CHUNK, FLOAT, Item, View
 from kernels.encoding import CHUNK_BYTES, QUAD
 from kernels.nearest.bounds import NAN, floats
+from kernels.primitives.dsl import ptx
+from kernels.primitives.dsl.flow import Vars, loop, when
+from kernels.primitives.dsl.kernel import Kernel, Pointer
+from kernels.primitives.dsl.layout import Arena
+from kernels.primitives.dsl.scalar import block_index, divide, minimum, thread_index
+from kernels.primitives.dsl.views import BYTE, CHUNK, FLOAT, Item, View
+from kernels.primitives.warp.collective import WARP, lane_index, sync_block, warp_index
 
 BAND = 16  # Groups. It is two tiles of the tensor cores, which gives a lane a whole chunk to write.
 ACROSS = BAND // QUAD  # Adjacent lanes share their queries, and each has a quad of the groups.

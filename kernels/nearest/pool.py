@@ -11,13 +11,13 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64
 
-from kernels.block.meeting import Meeting
-from kernels.device import ptx
-from kernels.device.collective import WARP, count_upto, shuffle_from, sync_block
-from kernels.device.flow import Var, Vars, branches, choose, loop, repeat, when
-from kernels.device.scalar import count, minimum, thread_index
-from kernels.device.views import View, record
 from kernels.encoding import QUAD, ordered
+from kernels.primitives.block.reduce import Meeting
+from kernels.primitives.dsl import ptx
+from kernels.primitives.dsl.flow import Var, Vars, branches, choose, loop, repeat, when
+from kernels.primitives.dsl.scalar import count, minimum, thread_index
+from kernels.primitives.dsl.views import View, record
+from kernels.primitives.warp.collective import WARP, count_upto, shuffle_from, sync_block
 
 NO_KEY = 2**63 - 1  # After every candidate. Its cost is a NaN, and its index is -1.
 _MOST_RANKED = 128  # Keys. A network sorts more with less work.

@@ -11,16 +11,16 @@ from collections.abc import Sequence
 
 from cutlass import Float32, Int32, Int64, cute
 
-from kernels.device import ptx
-from kernels.device.floats import reciprocal
-from kernels.device.flow import Var, Vars, choose, loop, when
-from kernels.device.kernel import Kernel, Pointer
-from kernels.device.scalar import count, divide
-from kernels.device.views import View, raw, words
 from kernels.encoding import Format
 from kernels.nearest import PrepareSpec
 from kernels.nearest.bounds import MOST_QUERY, MOST_VECTOR, NAN, UNDERFLOW, Line, bias_of, floats
 from kernels.nearest.rows import Matrix, Subwarp, first_of_chunk, is_allowed, unpack
+from kernels.primitives.dsl import ptx
+from kernels.primitives.dsl.floats import reciprocal
+from kernels.primitives.dsl.flow import Var, Vars, choose, loop, when
+from kernels.primitives.dsl.kernel import Kernel, Pointer
+from kernels.primitives.dsl.scalar import count, divide
+from kernels.primitives.dsl.views import View, raw, words
 from kernels.spec import FLOATS
 
 _IN_FLIGHT = 8  # Chunks. A lane has up to this many of most rows.

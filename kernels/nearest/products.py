@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from cutlass import Float32, Int32
 
-from kernels.device import ptx
-from kernels.device.collective import lane_index
-from kernels.device.scalar import divide
-from kernels.device.views import FLOAT, View, words
 from kernels.encoding import QUAD, Format
 from kernels.nearest import ProductsSpec
 from kernels.nearest.bounds import floats
 from kernels.nearest.minima import ACROSS, Bounds, Minima, Step
+from kernels.primitives.dsl import ptx
+from kernels.primitives.dsl.scalar import divide
+from kernels.primitives.dsl.views import FLOAT, View, words
+from kernels.primitives.warp.collective import lane_index
 
 _MOST_PIECE_BYTES = 64
 _QUERY_REGISTERS = 128  # A lane's. More queries share each load of a vector, until they spill.

@@ -7,18 +7,18 @@ turn up than its budget allows, it marks the query as *hard* and leaves it to re
 
 from cutlass import Int32, Int64, cute
 
-from kernels.device import ptx
-from kernels.device.collective import sync_block
-from kernels.device.floats import reciprocal
-from kernels.device.flow import Var, choose, loop, repeat, when
-from kernels.device.kernel import Pointer
-from kernels.device.layout import Arena
-from kernels.device.scalar import block_index, maximum, minimum, thread_index
-from kernels.device.views import FLOAT, WORD, View
 from kernels.encoding import INT_MIN
 from kernels.nearest.pool import cost_of, key_of
 from kernels.nearest.refiner import Refiner, Refining
 from kernels.nearest.search import BEFORE_ALL, Query, Search, rank_of
+from kernels.primitives.dsl import ptx
+from kernels.primitives.dsl.floats import reciprocal
+from kernels.primitives.dsl.flow import Var, choose, loop, repeat, when
+from kernels.primitives.dsl.kernel import Pointer
+from kernels.primitives.dsl.layout import Arena
+from kernels.primitives.dsl.scalar import block_index, maximum, minimum, thread_index
+from kernels.primitives.dsl.views import FLOAT, WORD, View
+from kernels.primitives.warp.collective import sync_block
 
 
 class Refine(Refining):

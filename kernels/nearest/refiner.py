@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64
 
-from kernels.block.meeting import Meeting
-from kernels.device.collective import any_lane, lane_index, shuffle_from, sync_block
-from kernels.device.flow import Var, branches, choose, loop, repeat, when
-from kernels.device.kernel import Kernel
-from kernels.device.layout import Arena
-from kernels.device.scalar import maximum, minimum, thread_index
-from kernels.device.views import FLOAT, WIDE, WORD, View
 from kernels.encoding import Format
 from kernels.nearest import RefineSpec
 from kernels.nearest.bounds import floats
 from kernels.nearest.pool import Pool, compact, key_of
 from kernels.nearest.rows import Matrix, Subwarp, add_terms
 from kernels.nearest.search import Query, rank_of
+from kernels.primitives.block.reduce import Meeting
+from kernels.primitives.dsl.flow import Var, branches, choose, loop, repeat, when
+from kernels.primitives.dsl.kernel import Kernel
+from kernels.primitives.dsl.layout import Arena
+from kernels.primitives.dsl.scalar import maximum, minimum, thread_index
+from kernels.primitives.dsl.views import FLOAT, WIDE, WORD, View
+from kernels.primitives.warp.collective import any_lane, lane_index, shuffle_from, sync_block
 
 _SCANNED = 8  # Groups that a thread tests at once. More hide more latency, in a longer queue.
 

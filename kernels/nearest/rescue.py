@@ -11,16 +11,16 @@ from typing import Any
 
 from cutlass import Boolean, Int32, Int64, cute
 
-from kernels.device import ptx
-from kernels.device.collective import sync_block
-from kernels.device.flow import loop, when
-from kernels.device.kernel import Pointer
-from kernels.device.layout import Arena
-from kernels.device.scalar import block_index, divide, maximum, minimum, thread_index
-from kernels.device.views import WIDE, WORD, View
 from kernels.nearest.pool import compact
 from kernels.nearest.refiner import Refiner, Refining, Shared
 from kernels.nearest.search import BEFORE_ALL, Query, Search
+from kernels.primitives.dsl import ptx
+from kernels.primitives.dsl.flow import loop, when
+from kernels.primitives.dsl.kernel import Pointer
+from kernels.primitives.dsl.layout import Arena
+from kernels.primitives.dsl.scalar import block_index, divide, maximum, minimum, thread_index
+from kernels.primitives.dsl.views import WIDE, WORD, View
+from kernels.primitives.warp.collective import sync_block
 
 _FLAGS = 4  # That a thread reads. More make larger bands, whose hard queries get more blocks.
 _SLICES_PER_BLOCK = 4  # More even out the blocks' work, and leave more to merge.

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64
 
-from kernels.device import ptx
-from kernels.device.collective import reduce_run
-from kernels.device.floats import to_float
-from kernels.device.flow import choose, loop, when
-from kernels.device.kernel import Pointer
-from kernels.device.scalar import block_index, thread_index
-from kernels.device.views import BYTE, CHUNK, WORD, View, element
 from kernels.encoding import CHUNK_BYTES, Format
+from kernels.primitives.dsl import ptx
+from kernels.primitives.dsl.floats import to_float
+from kernels.primitives.dsl.flow import choose, loop, when
+from kernels.primitives.dsl.kernel import Pointer
+from kernels.primitives.dsl.scalar import block_index, thread_index
+from kernels.primitives.dsl.views import BYTE, CHUNK, WORD, View, element
+from kernels.primitives.warp.collective import reduce_run
 from kernels.spec import FLOATS
 
 

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64
 
-from kernels.device import ptx
-from kernels.device.flow import branches, choose
-from kernels.device.kernel import Pointer
-from kernels.device.scalar import divide, minimum, unsigned_minimum
-from kernels.device.views import FLOAT, WORD, View
 from kernels.encoding import ordered
 from kernels.nearest import RefineSpec
 from kernels.nearest.bounds import Line, floats
 from kernels.nearest.pool import NO_KEY, cost_of, index_of, key_of
 from kernels.nearest.rows import Matrix, first_of_chunk, is_allowed
+from kernels.primitives.dsl import ptx
+from kernels.primitives.dsl.flow import branches, choose
+from kernels.primitives.dsl.kernel import Pointer
+from kernels.primitives.dsl.scalar import divide, minimum, unsigned_minimum
+from kernels.primitives.dsl.views import FLOAT, WORD, View
 
 _TILE = 256  # The vectors among which a tagged group's members lie.
 BEFORE_ALL = -NO_KEY - 1  # No group's rank is lower.

@@ -22,8 +22,18 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from kernels.device import hopper, ptx
-from kernels.device.collective import (
+from kernels.encoding import CHUNK_BYTES, Format
+from kernels.nearest import WgmmaSpec
+from kernels.nearest.bounds import ALWAYS, UNDERFLOW, bias_of, floats
+from kernels.nearest.rows import add_terms, first_of_chunk, is_allowed, unpack
+from kernels.primitives.dsl import ptx
+from kernels.primitives.dsl.flow import Var, Vars, branches, choose, loop, when
+from kernels.primitives.dsl.kernel import Kernel, Pointer
+from kernels.primitives.dsl.layout import Arena
+from kernels.primitives.dsl.scalar import blend, block_index, divide, minimum, thread_index
+from kernels.primitives.dsl.views import BYTE, CHUNK, WIDE, Item, View
+from kernels.primitives.warp import hopper
+from kernels.primitives.warp.collective import (
     WARP,
     any_lane,
     lane_index,
@@ -32,16 +42,7 @@ from kernels.device.collective import (
     sync_warp,
     warp_index,
 )
-from kernels.device.flow import Var, Vars, branches, choose, loop, when
-from kernels.device.hopper import BOX_BYTES, MAP_BYTES, TILE_ALIGNMENT, WARPGROUP, Barrier
-from kernels.device.kernel import Kernel, Pointer
-from kernels.device.layout import Arena
-from kernels.device.scalar import blend, block_index, divide, minimum, thread_index
-from kernels.device.views import BYTE, CHUNK, WIDE, Item, View
-from kernels.encoding import CHUNK_BYTES, Format
-from kernels.nearest import WgmmaSpec
-from kernels.nearest.bounds import ALWAYS, UNDERFLOW, bias_of, floats
-from kernels.nearest.rows import add_terms, first_of_chunk, is_allowed, unpack
+from kernels.primitives.warp.hopper import BOX_BYTES, MAP_BYTES, TILE_ALIGNMENT, WARPGROUP, Barrier
 
 QUERIES, VECTORS = 128, 256  # Of a tile.
 _HALF = QUERIES // 2  # One multiplier's.

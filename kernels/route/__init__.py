@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kernels.block.tiled_spec import TiledSpec
+from kernels.primitives.warp.tiled_spec import TiledSpec
 from kernels.spec import Spec
 
 DTYPES = {"float32": 0, "bfloat16": 1, "float16": 2}

@@ -15,9 +15,14 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64, cute
 
-from kernels.block.patch import Geometry, PatchKernel
-from kernels.device import floats
-from kernels.device.collective import (
+from kernels.encoding import Format
+from kernels.primitives.block.patch import Geometry, PatchKernel
+from kernels.primitives.dsl import floats
+from kernels.primitives.dsl.flow import Var, Vars, choose, loop, when
+from kernels.primitives.dsl.kernel import Kernel, Pointer
+from kernels.primitives.dsl.scalar import below, block_index
+from kernels.primitives.dsl.views import FLOAT, WORD, View, element
+from kernels.primitives.warp.collective import (
     WARP,
     lane_index,
     reduce_lanes,
@@ -25,11 +30,6 @@ from kernels.device.collective import (
     sync_warp,
     warp_index,
 )
-from kernels.device.flow import Var, Vars, choose, loop, when
-from kernels.device.kernel import Kernel, Pointer
-from kernels.device.scalar import below, block_index
-from kernels.device.views import FLOAT, WORD, View, element
-from kernels.encoding import Format
 from kernels.route import SCORES, DenseGradientSpec, scores
 from kernels.route.scores import Total, fmax
 

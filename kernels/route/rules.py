@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64
 
-from kernels.device import floats
-from kernels.device.collective import lane_index, shuffle_from, shuffle_xor
-from kernels.device.flow import Var, Vars, choose, steps, when
-from kernels.device.ptx import lower_or_nan, times, touch
-from kernels.device.scalar import count
-from kernels.device.views import HALF_WORD, WORD, View
 from kernels.encoding import INT_MIN, ordered
+from kernels.primitives.dsl import floats
+from kernels.primitives.dsl.flow import Var, Vars, choose, steps, when
+from kernels.primitives.dsl.ptx import lower_or_nan, times, touch
+from kernels.primitives.dsl.scalar import count
+from kernels.primitives.dsl.views import HALF_WORD, WORD, View
+from kernels.primitives.warp.collective import lane_index, shuffle_from, shuffle_xor
 from kernels.route import DTYPES, SCORES, scores
 from kernels.route.scores import Across, Total, fmax
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Uint32, cute
 
-from kernels.device.collective import Combine
-from kernels.device.floats import exp, reciprocal
-from kernels.device.flow import Vars, choose, when
-from kernels.device.ptx import fma, square_root, times
+from kernels.primitives.dsl.floats import exp, reciprocal
+from kernels.primitives.dsl.flow import Vars, choose, when
+from kernels.primitives.dsl.ptx import fma, square_root, times
+from kernels.primitives.warp.collective import Combine
 from kernels.route import SCORES
 
 Across = Callable[[Any, Combine], Any]  # Combines over a token's lanes, nearest lanes first.

@@ -7,7 +7,7 @@ Each lane then judges the group of its own segment, so every group starts on a l
 
     slots   | 0 1 2 3 | 4 5 _ _ | 6 7 8 9 | 10 11 _ _ |        two groups of six, in two lanes each
 
-A tiny token has one lane, which judges all its groups. The tournament of kernels/block selects
+A tiny token has one lane, which judges all its groups. The tournament selects
 exactly, and the winners' logits are read again for the weights.
 """
 
@@ -19,16 +19,16 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from kernels.block.tile import Tile
-from kernels.block.tiled import Place, TiledKernel
-from kernels.block.tournament import Tournament
-from kernels.device.collective import WARP, lane_index, reduce_lanes, sync_warp
-from kernels.device.flow import Vars, choose, loop, when
-from kernels.device.kernel import Pointer
-from kernels.device.ptx import times, touch
-from kernels.device.scalar import divide, maximum, minimum, permute
-from kernels.device.views import CHUNK, FLOAT, HALF_WORD, WORD, Item, View, words
 from kernels.encoding import LOWEST_BITS, QUAD, Format
+from kernels.primitives.dsl.flow import Vars, choose, loop, when
+from kernels.primitives.dsl.kernel import Pointer
+from kernels.primitives.dsl.ptx import times, touch
+from kernels.primitives.dsl.scalar import divide, maximum, minimum, permute
+from kernels.primitives.dsl.views import CHUNK, FLOAT, HALF_WORD, WORD, Item, View, words
+from kernels.primitives.warp.collective import WARP, lane_index, reduce_lanes, sync_warp
+from kernels.primitives.warp.tile import Tile
+from kernels.primitives.warp.tiled import Place, TiledKernel
+from kernels.primitives.warp.tournament import Tournament
 from kernels.route import TileSpec
 from kernels.route.rules import Logits, Rules, facts, fitted, unpacked
 from kernels.route.scores import Across, Total, softmax_terms

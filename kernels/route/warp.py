@@ -17,8 +17,15 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from kernels.device import networks
-from kernels.device.collective import (
+from kernels.encoding import INT_MIN, QUAD, Format, ordered
+from kernels.primitives.dsl.flow import Var, Vars, choose, loop, steps, when
+from kernels.primitives.dsl.kernel import Kernel, Pointer
+from kernels.primitives.dsl.layout import Arena
+from kernels.primitives.dsl.ptx import add_where, highest_bit
+from kernels.primitives.dsl.scalar import block_index, maximum, minimum
+from kernels.primitives.dsl.views import FLOAT, HALF_WORD, WORD, Item, View, words
+from kernels.primitives.warp import networks
+from kernels.primitives.warp.collective import (
     WARP,
     Combine,
     any_lane,
@@ -32,13 +39,6 @@ from kernels.device.collective import (
     sync_warp,
     warp_index,
 )
-from kernels.device.flow import Var, Vars, choose, loop, steps, when
-from kernels.device.kernel import Kernel, Pointer
-from kernels.device.layout import Arena
-from kernels.device.ptx import add_where, highest_bit
-from kernels.device.scalar import block_index, maximum, minimum
-from kernels.device.views import FLOAT, HALF_WORD, WORD, Item, View, words
-from kernels.encoding import INT_MIN, QUAD, Format, ordered
 from kernels.route import WarpSpec
 from kernels.route.rules import NEGATIVE_INFINITY, Logits, Rules, facts, fitted, unpacked
 from kernels.route.scores import fmax

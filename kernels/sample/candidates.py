@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
-from kernels.block.meeting import Meeting
-from kernels.block.sources import Run, Source
-from kernels.block.stream import List, Part
-from kernels.block.team import Team
-from kernels.device import floats
-from kernels.device.collective import (
+from kernels.encoding import Format, ordered
+from kernels.primitives.block.cluster import Team
+from kernels.primitives.block.compaction import List, Part
+from kernels.primitives.block.reduce import Meeting
+from kernels.primitives.dsl import floats
+from kernels.primitives.dsl.flow import Var, choose, loop, when
+from kernels.primitives.dsl.views import View, element
+from kernels.primitives.select.sources import Run, Source
+from kernels.primitives.warp.collective import (
     WARP,
     lane_index,
     running_sum,
@@ -19,9 +22,6 @@ from kernels.device.collective import (
     sync_block,
     warp_index,
 )
-from kernels.device.flow import Var, choose, loop, when
-from kernels.device.views import View, element
-from kernels.encoding import Format, ordered
 from kernels.sample import THREADS
 from kernels.sample.settings import Kept
 

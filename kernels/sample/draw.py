@@ -14,16 +14,16 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from kernels.block.meeting import Meeting, Scan
-from kernels.block.team import Team
-from kernels.device import floats, ptx
-from kernels.device.collective import sum_before, sync_block
-from kernels.device.flow import Var, Vars, choose, repeat, when
-from kernels.device.kernel import Pointer
-from kernels.device.layout import Arena
-from kernels.device.scalar import thread_index
-from kernels.device.views import FLOAT, WIDE, WORD, View, record
 from kernels.encoding import QUAD
+from kernels.primitives.block.cluster import Team
+from kernels.primitives.block.reduce import Meeting, Scan
+from kernels.primitives.dsl import floats, ptx
+from kernels.primitives.dsl.flow import Var, Vars, choose, repeat, when
+from kernels.primitives.dsl.kernel import Pointer
+from kernels.primitives.dsl.layout import Arena
+from kernels.primitives.dsl.scalar import thread_index
+from kernels.primitives.dsl.views import FLOAT, WIDE, WORD, View, record
+from kernels.primitives.warp.collective import sum_before, sync_block
 from kernels.sample import THREADS
 from kernels.sample.candidates import Candidates, Logits
 from kernels.sample.settings import Kept, Masses

@@ -2,7 +2,7 @@
 
     PEAK      each part's largest logit, and the row's k
     TOTAL     for a very long row, each part's whole mass, from which the masses get a finer unit
-    ...       if there is a top_k, the launches of kernels/cut find the k-th
+    ...       if there is a top_k, the launches of kernels/topk/radix find the k-th
     WEIGH     for top_p, histograms of mass over an ever narrower range of keys
     ADD_UP    each part's kept mass, or its lowest kept logit
     PICK      one block finds the part that holds the target, and draws within it
@@ -16,19 +16,19 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from kernels.block.histogram import MOST_BINS, Histogram
-from kernels.block.ledger import DIGIT_BITS, MOST_PARTS, Ledger
-from kernels.block.meeting import Meeting
-from kernels.block.stream import List, Part
-from kernels.block.team import Team
-from kernels.device import floats
-from kernels.device.collective import lane_index, sync_block
-from kernels.device.flow import Var, Vars, choose, loop, when
-from kernels.device.kernel import Kernel, Pointer
-from kernels.device.layout import Arena
-from kernels.device.scalar import thread_index
-from kernels.device.views import BYTE, FLOAT, WIDE, WORD, Item, View, element, record
 from kernels.encoding import Format
+from kernels.primitives.block.cluster import Team
+from kernels.primitives.block.compaction import List, Part
+from kernels.primitives.block.histogram import MOST_BINS, Histogram
+from kernels.primitives.block.reduce import Meeting
+from kernels.primitives.dsl import floats
+from kernels.primitives.dsl.flow import Var, Vars, choose, loop, when
+from kernels.primitives.dsl.kernel import Kernel, Pointer
+from kernels.primitives.dsl.layout import Arena
+from kernels.primitives.dsl.scalar import thread_index
+from kernels.primitives.dsl.views import BYTE, FLOAT, WIDE, WORD, Item, View, element, record
+from kernels.primitives.select.workspace import DIGIT_BITS, MOST_PARTS, Ledger
+from kernels.primitives.warp.collective import lane_index, sync_block
 from kernels.sample import THREADS, SampleSpec
 from kernels.sample.candidates import Candidates, Coding, Logits, largest, lowest_kept
 from kernels.sample.draw import Draw, Drawn, Stretch, added_up

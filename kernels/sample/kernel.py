@@ -5,7 +5,7 @@
                                                                         |
     a token  <-  draw.py  <-  min_p  <-  top_p, in nucleus.py  <-  the peak
 
-Why it is exact, and repeats. Top-k uses the counting search of kernels/block, and keeps all ties.
+Why it is exact, and repeats. Top-k uses the search of primitives/select, and keeps all ties.
 Probabilities are integer masses relative to the row's peak, so no sum depends on its order. The
 list is in index order and holds all that top-k keeps, so both paths give the same token, for any
 size of team. A listed row is read once. Any other is read for its peak and for its masses, and
@@ -18,19 +18,19 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from kernels.block.meeting import Meeting
-from kernels.block.search import Found, Search
-from kernels.block.shortlist import FACTS, Bound, Shortlist
-from kernels.block.stream import TILE, List, Part, Stream
-from kernels.block.team import Team
-from kernels.device import floats
-from kernels.device.collective import sync_block
-from kernels.device.flow import Var, Vars, choose, when
-from kernels.device.kernel import Kernel, Pointer
-from kernels.device.layout import Arena
-from kernels.device.scalar import below, maximum, thread_index
-from kernels.device.views import FLOAT, WORD, Item, View, element, raw
 from kernels.encoding import Format
+from kernels.primitives.block.cluster import Team
+from kernels.primitives.block.compaction import TILE, List, Part, Stream
+from kernels.primitives.block.reduce import Meeting
+from kernels.primitives.dsl import floats
+from kernels.primitives.dsl.flow import Var, Vars, choose, when
+from kernels.primitives.dsl.kernel import Kernel, Pointer
+from kernels.primitives.dsl.layout import Arena
+from kernels.primitives.dsl.scalar import below, maximum, thread_index
+from kernels.primitives.dsl.views import FLOAT, WORD, Item, View, element, raw
+from kernels.primitives.select.bound import FACTS, Bound, Shortlist
+from kernels.primitives.select.radix import Found, Search
+from kernels.primitives.warp.collective import sync_block
 from kernels.sample import THREADS, SampleSpec
 from kernels.sample.candidates import Candidates, Coding, largest, lowest_kept, pool
 from kernels.sample.draw import MOST_AT_ONCE, Draw, Drawn, added_up

@@ -14,13 +14,12 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
-from kernels.block.histogram import MOST_BINS, Histogram, add_mass
-from kernels.block.meeting import Meeting, Scan
-from kernels.block.team import Team
-from kernels.device.collective import sync_block
-from kernels.device.flow import Var, Vars, choose, repeat, when
-from kernels.device.layout import Arena
-from kernels.device.scalar import (
+from kernels.primitives.block.cluster import Team
+from kernels.primitives.block.histogram import MOST_BINS, Histogram, add_mass
+from kernels.primitives.block.reduce import Meeting, Scan
+from kernels.primitives.dsl.flow import Var, Vars, choose, repeat, when
+from kernels.primitives.dsl.layout import Arena
+from kernels.primitives.dsl.scalar import (
     bit_length,
     maximum,
     minimum,
@@ -28,7 +27,8 @@ from kernels.device.scalar import (
     thread_index,
     unsigned_minimum,
 )
-from kernels.device.views import WIDE, WORD, View, words
+from kernels.primitives.dsl.views import WIDE, WORD, View, words
+from kernels.primitives.warp.collective import sync_block
 from kernels.sample import THREADS
 from kernels.sample.candidates import Coding, Logits
 from kernels.sample.draw import added_up

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from kernels.device import ptx
-from kernels.device.flow import choose
-from kernels.device.scalar import below, ceil_log2, maximum
-from kernels.device.views import FLOAT, WORD, View
+from kernels.primitives.dsl import ptx
+from kernels.primitives.dsl.flow import choose
+from kernels.primitives.dsl.scalar import below, ceil_log2, maximum
+from kernels.primitives.dsl.views import FLOAT, WORD, View
 
 _ONE = 0x3F800000  # The bits of 1.0.
 _LEAST_SCALE, _MOST_SCALE = 2.0**-149, 2.0**127  # Neither 0 nor inf, which would make NaNs.

@@ -15,15 +15,22 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from kernels.block.meeting import Meeting
-from kernels.device import floats, ptx
-from kernels.device.collective import WARP, any_lane, reduce_lanes, running_sum, sync_block
-from kernels.device.flow import Var, Vars, choose, repeat, when
-from kernels.device.kernel import Kernel, Pointer
-from kernels.device.layout import Arena
-from kernels.device.scalar import block_index, count, divide, minimum, shift_right, thread_index
-from kernels.device.views import WIDE, View, element
 from kernels.encoding import INT_MAX, Format, ordered
+from kernels.primitives.block.reduce import Meeting
+from kernels.primitives.dsl import floats, ptx
+from kernels.primitives.dsl.flow import Var, Vars, choose, repeat, when
+from kernels.primitives.dsl.kernel import Kernel, Pointer
+from kernels.primitives.dsl.layout import Arena
+from kernels.primitives.dsl.scalar import (
+    block_index,
+    count,
+    divide,
+    minimum,
+    shift_right,
+    thread_index,
+)
+from kernels.primitives.dsl.views import WIDE, View, element
+from kernels.primitives.warp.collective import WARP, any_lane, reduce_lanes, running_sum, sync_block
 from kernels.sample import ShortSampleSpec
 from kernels.sample.candidates import Coding, largest, lowest_kept
 from kernels.sample.draw import Drawn

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64
 
-from kernels.device import ptx
-from kernels.device.collective import any_lane
-from kernels.device.flow import Var, choose, loop, when
-from kernels.device.scalar import below, thread_index
-from kernels.device.views import FLOAT, View
+from kernels.primitives.dsl import ptx
+from kernels.primitives.dsl.flow import Var, choose, loop, when
+from kernels.primitives.dsl.scalar import below, thread_index
+from kernels.primitives.dsl.views import FLOAT, View
+from kernels.primitives.warp.collective import any_lane
 from kernels.sample import THREADS
 from kernels.sample.candidates import Logits
 from kernels.sample.settings import Masses

@@ -11,8 +11,9 @@ from kernels.spec import FLOATS, Spec
 def declared() -> list[Spec]:
     """A kind's table is a list of configurations, or has one list for each width."""
     specs = []
-    for path in sorted(Path(__file__).parents[1].glob("*/catalog.toml")):
-        members = vars(import_module(f"kernels.{path.parent.name}")).values()
+    root = Path(__file__).parents[2]
+    for path in sorted(root.glob("kernels/**/catalog.toml")):
+        members = vars(import_module(".".join(path.parent.relative_to(root).parts))).values()
         classes: dict[str, Any] = {
             vars(it)["kind"]: it for it in members if isinstance(it, type) and "kind" in vars(it)
         }

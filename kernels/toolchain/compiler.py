@@ -8,8 +8,8 @@ from typing import Any
 
 from cutlass import Int32, cute
 
-from kernels.device.kernel import Kernel
 from kernels.encoding import Format
+from kernels.primitives.dsl.kernel import Kernel
 from kernels.spec import Spec
 from kernels.toolchain.architectures import ARCHITECTURES
 from kernels.toolchain.assembler import ASSEMBLERS

@@ -14,10 +14,10 @@ from jax_topk import _plans
 from jax_topk._plans.target import Target
 from jax_topk._reference import oracle
 from jax_topk._runtime import manifest
-from kernels.long import MaximaSpec
-from kernels.short import ShortSpec
-from kernels.short.configurations import fit
 from kernels.toolchain import architectures, assembler, bridge, cache, cubin
+from kernels.topk.long import MaximaSpec
+from kernels.topk.short import ShortSpec
+from kernels.topk.short.configurations import fit
 from tests import sanitize
 from tests.support import inputs
 
@@ -87,8 +87,9 @@ def test_cubins_are_rebuilt_for_another_cuda_flavour_of_the_dsl(monkeypatch):
 
 
 def test_a_kernel_depends_on_all_that_it_imports():
-    files = {str(it.relative_to(cache.ROOT)) for it in cache.sources("kernels.long.maxima")}
-    assert {"kernels/long/rows.py", "kernels/device/ptx.py", "kernels/encoding.py"} <= files
+    files = {str(it.relative_to(cache.ROOT)) for it in cache.sources("kernels.topk.long.maxima")}
+    direct, indirect = "kernels/topk/long/rows.py", "kernels/primitives/dsl/ptx.py"
+    assert {direct, indirect, "kernels/encoding.py"} <= files
 
 
 def test_a_profile_shows_the_kernels_own_name():

@@ -8,7 +8,7 @@ import pytest
 
 from jax_topk._reference import oracle
 from kernels import encoding
-from kernels.device import networks
+from kernels.primitives.warp import networks
 from tests.support import inputs
 
 

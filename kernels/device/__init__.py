@@ -1,1 +1,0 @@
-"""The device code that several kernel families use."""

@@ -1,0 +1,1 @@
+"""What one thread does: variables, branches, views of memory, and PTX."""

@@ -1,0 +1,48 @@
+"""What every kernel class provides to the compiler and the manifest."""
+
+import inspect
+from typing import Any
+
+from cutlass import Int32, Int64, cute
+
+from kernels.encoding import Format
+from kernels.primitives.dsl import floats
+from kernels.primitives.dsl.layout import Arena, Formula
+
+Pointer = Int64  # A byte address in global memory, aligned to 16.
+
+
+class Kernel:
+    """One configuration of an algorithm. Subclasses put the device code in `kernel`."""
+
+    fmt: Format
+    threads: int
+    resident_blocks: int = 0  # If set, caps the registers so that this many blocks fit on an SM.
+    has_clusters: bool = False  # The compiler sets it, from the architecture.
+    kernel: Any
+    layout: Any = None  # A method of an `Arena` and of any of the kernel's parameters, by name.
+
+    def facts(self) -> dict[str, Any]:
+        """What the planner must know beyond the configuration. It travels in the manifest."""
+        arena = Arena(0)
+        if self.layout:
+            _, *names = inspect.signature(self.layout).parameters
+            self.layout(arena, *map(Formula, names))
+        return {
+            "threads": self.threads,
+            "shared_bytes": arena.size(),
+            "per_chunk": self.fmt.per_chunk,
+            "softmax_codes": floats.codes(self.fmt),
+        }
+
+    def parameters(self) -> dict[str, Any]:
+        signature = inspect.signature(self.kernel)
+        return {name: parameter.annotation for name, parameter in signature.parameters.items()}
+
+    @cute.jit
+    def __call__(self, blocks: Int32, *arguments: Any) -> None:
+        # Never run: the bridge launches the cubin. The grid must still be a run-time value, or
+        # the DSL folds the block index to a constant.
+        self.kernel(*arguments).launch(
+            grid=[blocks, 1, 1], block=[self.threads, 1, 1], min_blocks_per_mp=self.resident_blocks
+        )

@@ -1,0 +1,129 @@
+"""Top-k of short rows: a warp loads a tile of them, and a few lanes select from each.
+
+    x  ->  a tile in shared memory  ->  winners in registers  ->  any softmax  ->  whole stores
+
+Here a tournament selects, and warp/tournament.py says why it is exact. sieve.py replaces that step
+for a larger k. A range moves to the front of its row in the tile, so the padding after it loses
+every tie:
+
+    row     . . 7 3 9 . . .        start 2, length 3
+    tile    7 3 9 _ _ _ _ _
+    top 4   9 7 3 _                at positions 2 0 1 3, which are indices 4 2 3 -1
+"""
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from kernels.primitives.block.softmax import in_registers
+from kernels.primitives.dsl.flow import Vars, choose, when
+from kernels.primitives.dsl.kernel import Pointer
+from kernels.primitives.dsl.ranges import Ranges
+from kernels.primitives.dsl.scalar import divide, minimum
+from kernels.primitives.dsl.views import View, element
+from kernels.primitives.warp.collective import lane_index, reduce_lanes, sync_warp
+from kernels.primitives.warp.tile import Skew, Tile
+from kernels.primitives.warp.tiled import Place, TiledKernel
+from kernels.primitives.warp.tournament import Tournament
+from kernels.topk.short import ShortSpec
+from kernels.topk.short.configurations import estimate
+
+
+class Extent(NamedTuple):
+    """What is left of a row to select from."""
+
+    skew: Int32
+    first_index: Int32
+    length: Int32
+
+
+class ShortRows(TiledKernel):
+    spec: ShortSpec
+
+    def facts(self) -> dict[str, Any]:
+        return {**super().facts(), "issue_slots": estimate(self.spec)}
+
+    @cute.kernel(preprocess=False)
+    def kernel(
+        self,
+        x: Pointer,  # (rows, n)
+        starts: Pointer,  # (rows,), or 0
+        lengths: Pointer,  # (rows,), or 0
+        values: Pointer,  # (rows, k)
+        indices: Pointer,  # (rows, k)
+        rows: Int64,
+        n: Int32,
+        k: Int32,
+        softmax: Int32,
+        smallest: Int32,
+        missing: Int32,  # The value of a winner that a short range lacks.
+    ) -> None:
+        flip = smallest * self.fmt.signs
+        ranges = Ranges(starts, lengths, Int64(n))
+        for tile, place in self.my_tile(rows):
+            source = View(x, element(self.fmt)).row(place.first_row, n)
+            with when(ranges.given):
+                place.prefetch(ranges, self.tile_rows)
+            skew = tile.fill(source, place.rows, n, flip, place.first_row + self.tile_rows >= rows)
+            for is_ranged in self.cases(ranges.given):
+                for row in self.turns(place):
+                    extent = Vars(Extent(Int32(skew), Int32(0), n))
+                    with when(is_ranged):
+                        extent.values = self.keep_range(tile, place, ranges, row, skew)
+                    start, first, length = extent.values
+                    start = start if tile.skews else 0
+                    winners, positions = self.winners(tile, place, row, start, length, k)
+
+                    real = minimum(length, k)
+                    found = Vars(positions)
+                    elements = Vars(self.with_softmax([it ^ flip for it in winners], real, softmax))
+                    with when(is_ranged):
+                        sync_warp()  # So that the others branch past this, and do not step through.
+                        elements.values = self.first_of(elements.values, real, missing)
+                        found.values = self.first_of([first + it for it in positions], real, -1)
+                    self.store(place, row, k, (values, indices), elements.values, found.values)
+
+    def cases(self, condition: Boolean) -> Iterator[Boolean]:
+        """The condition itself, or each of its values in its own copy of the loop's body."""
+        if not self.spec.has_two_copies:
+            yield condition
+            return
+        for case in (False, True):
+            with when(condition == case):
+                yield Boolean(case)
+
+    def keep_range(
+        self, tile: Tile, place: Place, ranges: Ranges, first_row: Int32, skew: Skew
+    ) -> Extent:
+        row = first_row + divide(lane_index(), self.spec.lanes)[0]
+        moves = ranges.starts != 0
+        first, length = place.extent(ranges, row)
+        n = Int32(ranges.n)
+        with when(moves):
+            tile.move_to_front(row, first + skew, length, n)
+        skew = choose(moves, Int32(0), skew)
+        tile.pad_from(row, skew + length, n)
+        return Extent(skew, first, length)
+
+    def winners(
+        self, tile: Tile, place: Place, first_row: Int32, skew: Skew, n: Int32, k: Int32
+    ) -> tuple[list[Int32], list[Int32]]:
+        """This lane's share of its row's winners, best first: their bits and their indices."""
+        return Tournament(self.spec, self.fmt).select(tile, first_row, skew, length=n)
+
+    def with_softmax(self, elements: list[Int32], k: Int32, softmax: Int32) -> list[Int32]:
+        def masked(logits: list[Float32]) -> list[Float32]:
+            result = Vars(logits)
+            with when(k < self.spec.k):
+                result.values = self.first_of(logits, k, -math.inf)
+            return result.values
+
+        def across(how: str, value: Float32) -> Float32:
+            return reduce_lanes(
+                value, operator.add if how == "add" else cute.arch.fmax, self.spec.lanes
+            )
+
+        return in_registers(elements, softmax, self.fmt, masked, across)

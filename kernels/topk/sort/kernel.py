@@ -1,0 +1,233 @@
+"""Sorts each row in one block, and writes its best k. The rows are x itself, or a cut's winners.
+
+    slot      0    1    2    3
+    key       3    7    5    3
+    word     3|3  7|2  5|1  3|0        a key above a label, which falls as the slot rises
+    sorted   7|2  5|1  3|3  3|0        slots 1 2 0 3
+
+Why it is exact. A sorting network orders the words, so ties stay in the order of their slots, which
+is index order. For a 16-bit key that is all, and no step depends on the data.
+
+A float32 key leaves no room for a label. So the first sort is of coarser keys, and a few passes
+swap the neighbours that those confused. If the true keys then descend, the row is done. Otherwise
+it takes two more sorts, by the low half of each key and then by the high half, and never more.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from kernels.encoding import INT_MIN, LOWEST_BITS, Format, ordered, position_of, tag
+from kernels.primitives.block.reduce import Meeting
+from kernels.primitives.block.softmax import in_registers
+from kernels.primitives.dsl import ptx
+from kernels.primitives.dsl.flow import Var, Vars, choose, repeat, when
+from kernels.primitives.dsl.kernel import Kernel, Pointer
+from kernels.primitives.dsl.layout import Arena
+from kernels.primitives.dsl.ranges import Ranges
+from kernels.primitives.dsl.scalar import block_index, divide, minimum, thread_index
+from kernels.primitives.dsl.views import CHUNK, WORD, View, element
+from kernels.primitives.warp.collective import (
+    WARP,
+    any_lane,
+    lane_index,
+    shuffle_down,
+    shuffle_from,
+    sync_block,
+    warp_index,
+)
+from kernels.primitives.warp.neighbours import swap_until_sorted
+from kernels.topk.sort import SortSpec
+from kernels.topk.sort.coarse import coarse_keys
+from kernels.topk.sort.network import Slots, sort
+
+Ranked = tuple[list[Int32], list[Int32]]  # The keys of a thread's adjacent ranks, and their slots.
+
+_MOST_PASSES = 3  # Of swaps: fewer would send ordinary rows the long way.
+COARSE, LOW, HIGH, DONE = range(4)  # What a float32 row is sorted by next.
+
+
+class Shared(NamedTuple):
+    exchange: Slots
+    indices: View
+    meeting: Meeting
+    ends: View  # What each warp knows of its own order.
+    keys: View  # By slot, for float32.
+
+
+class Sort(Kernel):
+    def __init__(self, spec: SortSpec, fmt: Format) -> None:
+        self.fmt, self.items = fmt, spec.items
+        self.threads = spec.slots // spec.items
+        self.slots = spec.slots
+        self.mask = 0xFFFF if fmt.size == 2 else spec.slots - 1
+
+    def layout(self, arena: Arena) -> Shared:
+        exchange = Slots.take(arena, self.threads, self.items)
+        indices = arena.take(WORD, self.slots)
+        meeting = Meeting.take(arena, self.threads, 2)
+        ends = arena.take(CHUNK, self.threads // WARP)
+        keys = arena.take(WORD, self.slots if self.fmt.size == 4 else 0)
+        return Shared(exchange, indices, meeting, ends, keys)
+
+    @cute.kernel(preprocess=False)
+    def kernel(
+        self,
+        x: Pointer,  # (rows, n), or a cut's winners in (rows, k). It may be `values`.
+        x_indices: Pointer,  # Those winners', or 0 for whole rows. It may be `indices`.
+        starts: Pointer,  # (rows,), or 0
+        lengths: Pointer,  # (rows,), or 0
+        values: Pointer,  # (rows, k)
+        indices: Pointer,  # (rows, k)
+        n: Int64,
+        k: Int32,
+        runs: Int32,  # Of winners in a row. Each has a block, and merge.py joins them.
+        softmax: Int32,
+        smallest: Int32,
+        missing: Int32,  # The value of a winner that a short range lacks.
+    ) -> None:
+        shared = self.layout(Arena.of_block())
+        flip = smallest * self.fmt.signs
+        row, run = divide(block_index(), runs)
+        item = element(self.fmt)
+        first, length = Ranges(starts, lengths, n).of(row)
+        passed = run * self.slots
+        is_whole = x_indices == 0
+        origin = Int64(row) * Int64(k) + Int64(passed)
+        count = minimum(k - passed, self.slots)
+        start = choose(is_whole, Int64(row) * n + Int64(first), origin)
+        source = View(x, item, changes=True).at(start)
+        given = View(x_indices, WORD).at(origin)
+        elements = self.load(source, choose(is_whole, Int32(length), count), flip)
+        with when(~is_whole):
+            self.fetch_indices(given, count, shared)
+
+        in_order = self.sort_halves if self.fmt.size == 2 else self.sort_floats
+        keys, slots = in_order([word ^ flip for word in elements], shared)
+
+        real = Int32(minimum(length, Int64(k))) - passed
+        winners = self.with_softmax([ordered(it) ^ flip for it in keys], real, softmax, shared)
+        winners = self.first_of(winners, real, missing)
+        ptx.wait_for_copies()
+        self.store(View(values, item).at(origin), count, winners, shared.exchange)
+        found = Vars(slots)
+        with when(is_whole):
+            found.values = self.first_of([first + slot for slot in slots], real, -1)
+        with when(~is_whole):
+            found.values = [shared.indices[slot] for slot in slots]
+        self.store(View(indices, WORD).at(origin), count, found.values, shared.exchange)
+
+    def load(self, row: View, count: Int32, flip: Int32) -> list[Int32]:
+        """This thread's strided slots."""
+        mine = row.at(thread_index())
+        padding = flip ^ LOWEST_BITS
+        loaded = Vars([padding] * self.items)
+        for steps in self.strides_below(count):
+            loaded.values = [mine.get(step, where, padding) for step, where in steps]
+        return loaded.values
+
+    def fetch_indices(self, given: View, count: Int32, shared: Shared) -> None:
+        """Starts them on their way to shared memory."""
+        source = given.at(thread_index())
+        target = shared.indices.at(thread_index())
+        for steps in self.strides_below(count):
+            for step, where in steps:
+                target.at(step).start_copy(source.at(step), where)
+
+    @property
+    def strides(self) -> range:
+        return range(0, self.slots, self.threads)
+
+    def strides_below(self, count: Int32) -> Iterator[list[tuple[int, Boolean | None]]]:
+        """Each stride, and whether its slot is in use. A full row runs a copy with no tests."""
+        with when(count == self.slots):
+            yield [(step, None) for step in self.strides]
+        with when(count != self.slots):
+            yield [(step, step < count - thread_index()) for step in self.strides]
+
+    def first_of(self, ranked: list[Any], count: Int32, otherwise: Any) -> list[Any]:
+        """This thread's ranks, with `otherwise` in place of those from `count` on."""
+        result = Vars(ranked)
+        left = count - thread_index() * self.items
+        with when(left < self.items):
+            result.values = [choose(i < left, it, otherwise) for i, it in enumerate(ranked)]
+        return result.values
+
+    def sort_halves(self, elements: list[Int32], shared: Shared) -> Ranked:
+        words = self.labelled(list(map(ordered, elements)), thread_index(), self.threads)
+        ranked = sort(words, shared.exchange)
+        return ranked, [position_of(word, self.mask) for word in ranked]
+
+    def sort_floats(self, elements: list[Int32], shared: Shared) -> Ranked:
+        thread = thread_index()
+        exchange = shared.exchange
+        for step, it in zip(self.strides, elements, strict=True):
+            shared.keys.at(thread)[step] = ordered(it)
+        words = Vars(self.labelled(coarse_keys(elements, shared.meeting), thread, self.threads))
+        keys = Vars(words.values)
+        slots = Vars(words.values)
+        turn = Var(Int32(COARSE))
+        with repeat(lambda: turn.value != DONE):  # A loop keeps one copy of the network.
+            found = Vars([position_of(word, self.mask) for word in sort(words.values, exchange)])
+            sync_block()
+            with when(turn.value == HIGH):
+                found.values = self.slots_at(found.values, slots.values, exchange)
+            keys.values, slots.values = [shared.keys[it] for it in found.values], found.values
+            words.values = self.labelled(keys.values, thread * self.items, 1)  # For HIGH.
+            turn.value = turn.value + 1
+            with when(turn.value == LOW):
+                turn.value = choose(self.repaired(keys, slots, shared), Int32(DONE), LOW)
+                with when(turn.value == LOW):
+                    lows = [(shared.keys.at(thread)[step] << 16) ^ INT_MIN for step in self.strides]
+                    words.values = self.labelled(lows, thread, self.threads)
+        return keys.values, slots.values
+
+    def slots_at(self, ranks: list[Int32], slots: list[Int32], exchange: Slots) -> list[Int32]:
+        """The slots that the sort before this one gave these ranks."""
+        exchange.adjacent()[0] = slots
+        sync_block()
+        found = [exchange.at(rank).get() for rank in ranks]
+        sync_block()
+        return found
+
+    def labelled(self, keys: list[Int32], first: Int32, step: int) -> list[Int32]:
+        return [tag(key, self.mask - first - i * step, self.mask) for i, key in enumerate(keys)]
+
+    def repaired(self, keys: Vars, slots: Vars, shared: Shared) -> Boolean:
+        """Whether swaps within each warp left the whole block's keys descending."""
+        done = swap_until_sorted(keys, slots, WARP, _MOST_PASSES)
+        if self.threads == WARP:
+            return done
+        lane = lane_index()
+        warp = warp_index()
+        ends = [shuffle_from(keys.values[0], 0), keys.values[-1], Int32(done), Int32(0)]
+        shared.ends.set(warp, ends, lane == WARP - 1)
+        sync_block()
+        first, last, descends, _ = shared.ends[lane & (self.threads // WARP - 1)]
+        joins = (lane >= self.threads // WARP - 1) | (last >= shuffle_down(first, 1))
+        return ~any_lane((descends == 0) | ~joins)
+
+    def with_softmax(
+        self, elements: list[Int32], real: Int32, softmax: Int32, shared: Shared
+    ) -> list[Int32]:
+        def across(how: str, value: Float32) -> Float32:
+            """Each of the two has its own word, so they need no barrier between them."""
+            return shared.meeting.at_word(Int32(how == "add")).reduce((how, value))[0]
+
+        masked = partial(self.first_of, count=real, otherwise=-math.inf)
+        return in_registers(elements, softmax, self.fmt, masked, across)
+
+    def store(self, row: View, k: Int32, ranked: list[Int32], exchange: Slots) -> None:
+        """Through shared memory, so that adjacent lanes store adjacent ranks."""
+        thread = thread_index()
+        exchange.adjacent()[0] = ranked
+        sync_block()
+        found = [place.get() for place in exchange.strided()]
+        mine = row.at(thread).held()
+        sync_block()
+        for steps in self.strides_below(k):
+            for (step, where), word in zip(steps, found, strict=True):
+                mine.set(step, word, where)
