@@ -20,7 +20,7 @@ from benchmarks import timing, workloads
 from jax_topk import _plans
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._ops.operation import Operation
-from jax_topk._plans import Problem, backward, cut, long, short, sort
+from jax_topk._plans import Problem, backward, long, radix, short, sort
 from jax_topk._plans.target import Target
 from jax_topk._runtime import gpus, manifest
 from jax_topk._runtime.custom_call import Column
@@ -29,7 +29,7 @@ from kernels.spec import Spec
 from kernels.toolchain import cache, catalog
 from kernels.topk.backward import BackwardSpec
 from kernels.topk.long import LongSpec, MaximaSpec
-from kernels.topk.radix import CutSpec
+from kernels.topk.radix import RadixSpec
 from kernels.topk.short import ShortSpec, configurations
 
 DIRECTORY = cache.CACHE.parent / "tuning"
@@ -62,7 +62,7 @@ def short_candidates(problem: Problem, breadth: int) -> list[ShortSpec]:
     specs = [*ranked[:breadth], *by_lanes_ranked[: breadth + 1]]
     for spec in by_lanes_ranked[: breadth - 1]:
         specs += [replace(spec, offload=share) for share in (0, 80, 100)]
-        specs += [replace(spec, warps=1), replace(spec, turns=max(spec.turns // 2, 1))]
+        specs += [replace(spec, warps=1), replace(spec, batches=max(spec.batches // 2, 1))]
     return list(dict.fromkeys(specs))
 
 
@@ -73,7 +73,7 @@ def candidate_specs(problem: Problem, breadth: int) -> list[Spec]:
         *(LongSpec(bits, threads) for threads in _THREADS),
         MaximaSpec(bits, 256, 4),
         *(it for it in catalog.declared() if it.kind == "sort" and it.bits == bits),
-        *(CutSpec(bits, threads) for threads in _THREADS),
+        *(RadixSpec(bits, threads) for threads in _THREADS),
         *(BackwardSpec(bits, *size) for size in itertools.product(_THREADS[1:4], (1, 2, 4, 8, 16))),
     ]
 
@@ -87,7 +87,7 @@ def build(specs: Sequence[Spec], arch: str) -> None:
 
 
 def forward_plans(target: Target, problem: Problem, rows: int) -> Plans:
-    fields = ("kind", "n", "k", "lanes", "groups", "offload", "turns", "warps")
+    fields = ("kind", "n", "k", "lanes", "groups", "offload", "batches", "warps")
     found = (target.manifest.find(kind, problem.bits) for kind in ("short", "sieve"))
     for kernel in itertools.chain(*found):
         widest = max(2 * problem.k - 1, kernel["lanes"])
@@ -95,7 +95,9 @@ def forward_plans(target: Target, problem: Problem, rows: int) -> Plans:
             yield {field: kernel[field] for field in fields}, short.with_kernel(problem, kernel)
     if problem.n <= 512:  # The planner gives these to no other family.
         return
-    others = {"cut": cut, "sort": sort} if problem.n <= _plans.MOST_IN_BLOCK else {"cut": cut}
+    others = (
+        {"radix": radix, "sort": sort} if problem.n <= _plans.MOST_IN_BLOCK else {"radix": radix}
+    )
     for name, family in others.items():
         if plan := family.plan(problem, target, rows):
             yield {"try": [name]}, plan
@@ -108,8 +110,8 @@ def forward_plans(target: Target, problem: Problem, rows: int) -> Plans:
 
 def unsorted_plans(target: Target, problem: Problem, rows: int) -> Plans:
     for fields in itertools.product(_THREADS, (1, 2, 4, 8, 16), (2048, 4096, 8192, 32768)):
-        settings = cut.Settings(*fields)
-        yield asdict(settings), cut.with_settings(problem, target, settings)
+        settings = radix.Settings(*fields)
+        yield asdict(settings), radix.with_settings(problem, target, settings)
 
 
 def backward_plans(target: Target, problem: Problem, rows: int) -> Plans:

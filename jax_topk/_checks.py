@@ -90,7 +90,7 @@ def _host_integers(array: np.ndarray) -> np.ndarray:
 
 
 def clipped_on_host(integers: Any, most: int, dtype: Any) -> np.ndarray:
-    """Integers of any size, cut to the range from 0 to `most`."""
+    """Integers of any size, clipped to the range from 0 to `most`."""
     return np.array(np.clip(np.asarray(integers, object), 0, most), dtype)
 
 

@@ -20,15 +20,15 @@ class Ranges(NamedTuple):
     def given(self) -> bool:
         return self.starts is not None or self.lengths is not None
 
-    def cut_to(self, n: int) -> tuple[Array, Array]:
+    def clip(self, n: int) -> tuple[Array, Array]:
         """The first index and the length of what lies in a row of n."""
         return _cut(self.starts, self.lengths, n)
 
     def in_int32(self, n: int) -> "Ranges":
         """What `checked` gave, for a row of n. Use it inside the call's jitted program."""
         if all(it.dtype == jnp.int32 for it in jax.tree.leaves(self)):
-            return self  # The kernels cut them to the row, which saves a launch.
-        first, length = self.cut_to(n)
+            return self  # The kernels clip them to the row, which saves a launch.
+        first, length = self.clip(n)
         return Ranges(None if self.starts is None else first, length)
 
 
@@ -54,7 +54,7 @@ def _parts(value: Any, unsigned: Any) -> _Parts:
 
 
 def clipped(value: Array, n: int) -> Array:
-    """Integers of any dtype, cut to the range from 0 to n, as uint32."""
+    """Integers of any dtype, clipped to the range from 0 to n, as uint32."""
     unsigned = jax.dtypes.canonicalize_dtype(jnp.uint64)
     return jnp.minimum(_parts(value, unsigned)[0], jnp.asarray(n, unsigned)).astype(jnp.uint32)
 

@@ -1,7 +1,7 @@
 """The operation behind `topk_mask`.
 
-The kernels find each row's *edge*: a key, and the index up to which its ties win too. XLA makes the
-mask from that by comparisons, which it fuses into whatever uses them.
+The kernels find each row's *mask threshold*: a key, and the index up to which its ties win too.
+XLA makes the mask from that by comparisons, which it fuses into whatever uses them.
 """
 
 from functools import partial
@@ -53,13 +53,15 @@ def _on_kernels(
         smallest=options.smallest,
         sorted=False,
         ranges=tuple(given),
-        edge=True,
+        mask=True,
         has_ks=ks is not None,
     )
-    planner = partial(_plans.edges, problem)
-    result = Column("edges", 2, jnp.int32)
-    (edges,) = launch(planner, [result], x=ranked, ks=ks, **given)
-    return [masks.Rows.of(x, options.smallest, **given).up_to(edges[..., :1], edges[..., 1:])]
+    planner = partial(_plans.mask_thresholds, problem)
+    result = Column("thresholds", 2, jnp.int32)
+    (thresholds,) = launch(planner, [result], x=ranked, ks=ks, **given)
+    return [
+        masks.Rows.of(x, options.smallest, **given).up_to(thresholds[..., :1], thresholds[..., 1:])
+    ]
 
 
 operation = Operation("jax_topk_mask", _result, _plainly, _on_kernels)

@@ -41,7 +41,7 @@ def _plainly(options: Sampling, platform: str | None, x: Array, **given: Array) 
     if "bits" not in given and _needs_only_an_end(options, given):
         return [sampler.unfiltered_cut(x, platform, options.greedy or settings.greedy)]
     if "bits" not in given:
-        return [sampler.cut(x, settings)]
+        return [sampler.threshold(x, settings)]
     if options.greedy:
         return sampler.greedy_draw(x, platform)[: 1 + options.logprobs]
     return sampler.draw(x, settings, given["bits"])[: 1 + options.logprobs]
@@ -85,7 +85,7 @@ def _in_32_bits(settings: Settings) -> Settings:
 def run(
     options: Sampling, axis_name: Hashable | None, x: Array, settings: Settings, key: Array | None
 ) -> Arrays:
-    """The cuts. With a key, the tokens and any log-probabilities."""
+    """The thresholds. With a key, the tokens and any log-probabilities."""
     x, settings = lax.stop_gradient((sharding.plainly_sharded(x), _in_32_bits(settings)))
     columns = {name: it[..., None] for name, it in settings._asdict().items() if it is not None}
     columns |= {} if key is None else {"bits": _random_bits(key, x.shape[:-1])}

@@ -2,7 +2,7 @@
 
 import jax
 
-from jax_topk._plans import backward, cut, long, short, sort
+from jax_topk._plans import backward, long, radix, short, sort
 from jax_topk._plans.problem import FLOATS as FLOATS
 from jax_topk._plans.problem import MOST_IN_BLOCK as MOST_IN_BLOCK
 from jax_topk._plans.problem import Problem as Problem
@@ -13,7 +13,7 @@ from jax_topk._runtime.manifest import NoKernel
 from jax_topk._runtime.program import Plan
 
 MOST_K = 2**31 - 1
-_FORWARD_FAMILIES = {"short": short, "long": long, "cut": cut, "sort": sort}
+_FORWARD_FAMILIES = {"short": short, "long": long, "radix": radix, "sort": sort}
 
 
 def _no_kernel_for(dtype: str) -> NoKernel:
@@ -54,10 +54,10 @@ def select(problem: Problem, target: Target, rows: int) -> Plan:
     return next(filter(None, plans))
 
 
-def edges(problem: Problem, target: Target, rows: int) -> Plan:
-    """The buffers are `x`, the problem's `ranges`, any `ks`, and `edges`."""
+def mask_thresholds(problem: Problem, target: Target, rows: int) -> Plan:
+    """The buffers are `x`, the problem's `ranges`, any `ks`, and `thresholds`."""
     _check_supported(problem)
-    plan = short.edges(problem, target) or cut.plan(problem, target, rows)
+    plan = short.mask_thresholds(problem, target) or radix.plan(problem, target, rows)
     assert plan
     return plan
 

@@ -82,9 +82,9 @@ class Spread:
     def search(self, ceiling: int | None = None) -> list[Launch]:
         """The launches that leave the k-th key in the ledger."""
         problem = self.problem
-        is_open, bits = self.bracket(may_be_open=not problem.edge and ceiling is None)
+        is_open, bits = self.bracket(may_be_open=not problem.mask and ceiling is None)
         arguments: Arguments = {
-            **problem.cut_arguments(),
+            **problem.radix_arguments(),
             **({} if ceiling is None else {"values": 0, "indices": 0, "ks": 0}),
             "scratch": SCRATCH,
             "scratch_pitch": self.scratch_bytes,
@@ -119,7 +119,7 @@ def launches(problem: Problem, target: Target) -> int:
 def work(problem: Problem, target: Target, rows: int) -> Work:
     """Winners that the lists cannot hold are written in a second pass."""
     is_open, _ = Spread.of(problem, target, rows).bracket(may_be_open=True)
-    passes = 1 if problem.edge or is_open else 2
+    passes = 1 if problem.mask or is_open else 2
     return Work(launches(problem, target), passes, target.multiprocessors)
 
 

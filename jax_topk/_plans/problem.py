@@ -24,7 +24,7 @@ class Problem:
     ranges: tuple[str, ...] = ()  # Which of the buffers `starts` and `lengths` there are.
     missing: int = 0  # The bits of a missing winner's value, at the top of a signed word.
     wants_values: bool = True
-    edge: bool = False  # Whether the only result is `edges`, from which a mask follows.
+    mask: bool = False  # Whether the only result is `thresholds`, from which a mask follows.
     has_ks: bool = False  # Whether the buffer `ks` has each row's k. Then `k` is a guess.
 
     @property
@@ -58,24 +58,24 @@ class Problem:
             "missing": self.missing,
         }
 
-    def edge_arguments(self) -> Arguments:
-        """What every kernel that can write edges takes."""
+    def mask_arguments(self) -> Arguments:
+        """What every kernel that can write mask thresholds takes."""
         ks = Buffer("ks") if self.has_ks else 0
-        edges = Buffer("edges") if self.edge else 0
+        thresholds = Buffer("thresholds") if self.mask else 0
         return {
             **self.row_arguments(),
             "x": Buffer("x"),
             "n": self.n,
             "k": self.k,
             "ks": ks,
-            "edges": edges,
+            "thresholds": thresholds,
         }
 
-    def cut_arguments(self) -> Arguments:
-        """For a kernel that writes either winners or edges."""
-        values = Buffer("values") if self.wants_values and not self.edge else 0
-        winners: Arguments = {"values": values, "indices": 0 if self.edge else Buffer("indices")}
-        return {**self.edge_arguments(), **winners, "missing": self.missing}
+    def radix_arguments(self) -> Arguments:
+        """For a kernel that writes either winners or mask thresholds."""
+        values = Buffer("values") if self.wants_values and not self.mask else 0
+        winners: Arguments = {"values": values, "indices": 0 if self.mask else Buffer("indices")}
+        return {**self.mask_arguments(), **winners, "missing": self.missing}
 
 
 def last_nan(smallest: bool) -> int:

@@ -65,9 +65,9 @@ def _best(launches: Iterable[Launch], cost: Callable[[Kernel], int]) -> Launch |
 
 def _tile_serves(kernel: Kernel, call: Problem) -> bool:
     """Where it would be mostly padding, a warp does less."""
-    seats = call.group_lanes(kernel["lanes"]) * kernel["n"] // kernel["lanes"]
-    has_seats = call.n <= kernel["n"] if kernel["lane_holds_groups"] else call.group_size <= seats
-    fits = has_seats and call.router.k <= kernel["k"]
+    slots = call.group_lanes(kernel["lanes"]) * kernel["n"] // kernel["lanes"]
+    has_slots = call.n <= kernel["n"] if kernel["lane_holds_groups"] else call.group_size <= slots
+    fits = has_slots and call.router.k <= kernel["k"]
     return fits and kernel["n"] <= max(4 * call.n, _WARP * _QUAD)
 
 
@@ -76,13 +76,13 @@ def with_tiles(call: Problem, kernel: Kernel) -> Launch:
 
 
 def with_warps(call: Problem, target: Target) -> Launch:
-    share = ceil_div(call.group_size, call.group_lanes(_WARP) * _QUAD) * _QUAD
+    per_lane = ceil_div(call.group_size, call.group_lanes(_WARP) * _QUAD) * _QUAD
     launches = (
-        Launch(it, {**_arguments(call, it, _WARP), "share": share}, it["rows_per_block"])
+        Launch(it, {**_arguments(call, it, _WARP), "per_lane": per_lane}, it["rows_per_block"])
         for it in target.manifest.find("route_warp", 32)
-        if it["share"] >= share
+        if it["per_lane"] >= per_lane
     )
-    best = _best(launches, lambda kernel: kernel["share"])
+    best = _best(launches, lambda kernel: kernel["per_lane"])
     if best is None:
         raise broken(f"the manifest is stale: it has no route_warp kernel for {call.n} experts")
     return best

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Sequence
 
-from jax_topk._plans import cut, giant
+from jax_topk._plans import giant, radix
 from jax_topk._plans.problem import FLOATS, Problem, last_infinity
 from jax_topk._plans.target import Target
 from jax_topk._runtime.manifest import NoKernel
@@ -25,7 +25,7 @@ def plan(dtype: str, n: int, given: Sequence[str], target: Target, rows: int) ->
 def _long(dtype: str, n: int, given: Sequence[str], target: Target, rows: int) -> Plan:
     kernel = target.manifest.only("sample", FLOATS[dtype], dtype=dtype)
     settings = target.settings("sample", rows, n * FLOATS[dtype] // 8, 1)
-    cluster = cut.team_size(settings["cluster"], n, target)
+    cluster = radix.team_size(settings["cluster"], n, target)
     problem = Problem(dtype, n, 1, has_ks=True)
     weighings = (2 + 3 * ("top_p" in given)) * _WEIGHING_BYTES / problem.element_bytes
     passes = 2 if "top_k" in given else weighings  # Most rows with a top_k take a list.
@@ -40,11 +40,11 @@ def _long(dtype: str, n: int, given: Sequence[str], target: Target, rows: int) -
 
     def most_listed(shift: int) -> int:
         ks = range(1, min(n // 4, capacity))
-        return bisect.bisect(ks, capacity, key=lambda k: cut.list_length(kernel, k, shift))
+        return bisect.bisect(ks, capacity, key=lambda k: radix.list_length(kernel, k, shift))
 
     # Of a very long row the sample must be larger, or no list would hold a common k.
-    shifts = range(cut.sample_shift(n, settings["sample"]), 0, -1)
-    shift = next(it for it in shifts if cut.list_length(kernel, _LEAST_LISTED, it) <= capacity)
+    shifts = range(radix.sample_shift(n, settings["sample"]), 0, -1)
+    shift = next(it for it in shifts if radix.list_length(kernel, _LEAST_LISTED, it) <= capacity)
     arguments: Arguments = {
         **_operands(n, given),
         "team_shift": cluster.bit_length() - 1,

@@ -44,7 +44,7 @@ def with_kernel(problem: Problem, kernel: Kernel) -> Plan:
     return Plan([Launch(kernel, arguments, rows_per_block=kernel["rows_per_block"])])
 
 
-def edges(problem: Problem, target: Target) -> Plan | None:
+def mask_thresholds(problem: Problem, target: Target) -> Plan | None:
     kernel = _cheapest(target.manifest, ("edge",), problem.bits, problem.n, 1)
-    arguments: Arguments = {**problem.edge_arguments(), "rows": ROWS}
+    arguments: Arguments = {**problem.mask_arguments(), "rows": ROWS}
     return Plan([Launch(kernel, arguments, kernel["rows_per_block"])]) if kernel else None

@@ -1,4 +1,4 @@
-"""Plans for kernels/topk/sort, on x itself or on the winners that a cut has written."""
+"""Plans for kernels/topk/sort, on x itself or on the winners that radix select has written."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ from jax_topk._plans.target import Target
 from jax_topk._runtime.manifest import Kernel
 from jax_topk._runtime.program import Arguments, Buffer, Launch, Plan
 
-_WAYS_SHIFT = 2  # A merge joins 2**2 runs: more search longer, and fewer take more launches.
+_FAN_IN_SHIFT = 2  # A merge joins 2**2 runs: more search longer, and fewer take more launches.
 _RESULTS = "values", "indices"
 SPARES = "spare_values", "spare_indices"
 
@@ -20,24 +20,24 @@ def plan(problem: Problem, target: Target, rows: int) -> Plan | None:
     return Plan([with_kernel(problem, _kernel(problem.bits, count, target, rows), whole=True)])
 
 
-def after_cut(problem: Problem, target: Target, rows: int) -> list[Launch]:
+def after_radix(problem: Problem, target: Target, rows: int) -> list[Launch]:
     """Past `MOST_IN_BLOCK` winners, merges follow, which go to the `SPARES` and back."""
     k = problem.k
     if k <= MOST_IN_BLOCK:
         return [with_kernel(problem, _kernel(problem.bits, k, target, rows), whole=False)]
 
     def shifts(run: int) -> range:
-        return range(run.bit_length() - 1, (k - 1).bit_length(), _WAYS_SHIFT)
+        return range(run.bit_length() - 1, (k - 1).bit_length(), _FAN_IN_SHIFT)
 
     run = min(MOST_IN_BLOCK // 2, MOST_IN_BLOCK, key=lambda it: len(shifts(it)))
-    turns = [(_RESULTS, SPARES)[left % 2] for left in range(len(shifts(run)), -1, -1)]
+    stages = [(_RESULTS, SPARES)[left % 2] for left in range(len(shifts(run)), -1, -1)]
     kernel = _kernel(problem.bits, run, target, rows * ceil_div(k, run))
     unfinished = replace(problem, missing=last_nan(problem.smallest))
     first = with_kernel(unfinished, kernel, whole=False)
-    first = replace(first, arguments={**first.arguments, **_buffers(_RESULTS, turns[0])})
+    first = replace(first, arguments={**first.arguments, **_buffers(_RESULTS, stages[0])})
     problems = [*[unfinished] * (len(shifts(run)) - 1), problem]
     merges = (
-        _merge(problems[i], target, shift, _buffers(*turns[i : i + 2]))
+        _merge(problems[i], target, shift, _buffers(*stages[i : i + 2]))
         for i, shift in enumerate(shifts(run))
     )
     return [first, *merges]
@@ -75,7 +75,7 @@ def _merge(problem: Problem, target: Target, run_shift: int, buffers: Arguments)
         "smallest": problem.smallest,
         "missing": problem.selection_arguments()["missing"],
         "run_shift": run_shift,
-        "ways": 2**_WAYS_SHIFT,
+        "fan_in": 2**_FAN_IN_SHIFT,
         "blocks_per_row": blocks,
     }
     return Launch(kernel, arguments, blocks_per_row=blocks)

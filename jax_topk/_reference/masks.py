@@ -22,7 +22,7 @@ class Rows(NamedTuple):
     @classmethod
     def of(cls, x: Array, smallest: bool, **ranges: Array) -> "Rows":
         keys = _bits.ordered(_bits.encode(x))
-        extent = Ranges(**ranges).cut_to(x.shape[-1]) if ranges else None
+        extent = Ranges(**ranges).clip(x.shape[-1]) if ranges else None
         return cls(~keys if smallest else keys, extent)
 
     def _in_range(self, places: Any) -> Any:

@@ -82,12 +82,12 @@ class _Row(NamedTuple):
             masses = jnp.where(ranked >= floor, jnp.exp(-self.depth(ranked)), 0)
             rest = lax.associative_scan(jnp.add, masses, reverse=True, axis=masses.ndim - 1)
             reaches = rest > (1 - p) * rest[..., :1]  # Then the earlier ones hold less than p.
-            cut = jnp.where(reaches, ranked, self.peak).min(-1, keepdims=True)
-            floor = jnp.where(p < 1, cut, floor)
+            threshold = jnp.where(reaches, ranked, self.peak).min(-1, keepdims=True)
+            floor = jnp.where(p < 1, threshold, floor)
         return floor
 
 
-def cut(x: Array, settings: Settings) -> Array:
+def threshold(x: Array, settings: Settings) -> Array:
     row = _Row(_keys(x), x.dtype, settings)
     return row.logits(jnp.where(row.kept(), row.keys, row.peak).min(-1, keepdims=True))
 

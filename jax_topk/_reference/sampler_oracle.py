@@ -23,7 +23,7 @@ def _log_weights(row: Any, temperature: float) -> Any:
     return np.where(row == row.max(), 0, scaled)
 
 
-def cut(row: Any, settings: Settings, error: int = 0) -> float:
+def threshold(row: Any, settings: Settings, error: int = 0) -> float:
     """The lowest kept value. An `error` of 1 or -1 keeps as much more or less as is tolerated."""
     row = np.sort(_as_float64(row))[::-1]
     temperature, k, p, min_p = settings
@@ -46,26 +46,30 @@ def cut(row: Any, settings: Settings, error: int = 0) -> float:
 def probabilities(row: Any, settings: Settings) -> Any:
     """For a temperature above 0."""
     logs = _log_weights(_as_float64(row), settings.temperature or 1.0)
-    weights = np.where(_as_float64(row) >= cut(row, settings), np.exp(logs), 0)
+    weights = np.where(_as_float64(row) >= threshold(row, settings), np.exp(logs), 0)
     return weights / weights.sum()
 
 
-def check(x: Any, settings: Settings, cuts: Any, tokens: Any, logprobs: Any = None) -> None:
+def check(x: Any, settings: Settings, thresholds: Any, tokens: Any, logprobs: Any = None) -> None:
     """For a 2-D x, and settings that are None or have an entry for each row."""
-    cuts = _as_float64(cuts)
+    thresholds = _as_float64(thresholds)
     tokens = np.asarray(tokens)
     found = np.asarray(logprobs)
     for i, row in enumerate(_as_float64(x)):
         mine = Settings(*(None if it is None else np.asarray(it)[i] for it in settings))
-        lowest, highest = (cut(row, mine, error) for error in (1, -1))
-        if not (lowest <= cuts[i] <= highest and cuts[i] in row):
-            raise AssertionError(f"row {i}, {mine}: cut {cuts[i]}, not {lowest} to {highest}")
+        lowest, highest = (threshold(row, mine, error) for error in (1, -1))
+        if not (lowest <= thresholds[i] <= highest and thresholds[i] in row):
+            raise AssertionError(
+                f"row {i}, {mine}: threshold {thresholds[i]}, not {lowest} to {highest}"
+            )
         greedy = mine.temperature is not None and not mine.temperature > 0
-        allowed = (row >= cuts[i]) & ((row > -np.inf) | (row.max() == -np.inf))
+        allowed = (row >= thresholds[i]) & ((row > -np.inf) | (row.max() == -np.inf))
         if tokens[i] not in ([row.argmax()] if greedy else np.flatnonzero(allowed)):
             raise AssertionError(f"row {i}, {mine}: token {tokens[i]} may not be drawn")
         if logprobs is not None:
             logs = _log_weights(row, 1.0 if greedy else float(mine.temperature or 1))
-            exact = 0 if greedy else logs[tokens[i]] - np.log(np.exp(logs[row >= cuts[i]]).sum())
+            exact = (
+                0 if greedy else logs[tokens[i]] - np.log(np.exp(logs[row >= thresholds[i]]).sum())
+            )
             if not (abs(found[i] - exact) <= LOGPROB_TOLERANCE and found[i] <= 0):
                 raise AssertionError(f"row {i}, {mine}: log-probability {found[i]}, not {exact}")

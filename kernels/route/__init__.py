@@ -51,19 +51,19 @@ class _Fitted:
 
 @dataclass(frozen=True)
 class WarpSpec(_Fitted, Spec):
-    """Serves any dtype, k up to 32, and any groups that leave a lane at most `share` experts."""
+    """Serves any dtype, k up to 32, and any groups that leave a lane at most `per_lane` experts."""
 
     kind, source = "route_warp", "kernels.route.warp:WarpRouter"
-    share: int  # A multiple of four.
+    per_lane: int  # A multiple of four.
     fit: Fit | tuple[()] = ()  # If set, it serves only this router.
 
     def constants(self) -> dict[str, int]:
-        return {**self.fit.constants(32), "share": self.share} if self.fit else {}
+        return {**self.fit.constants(32), "per_lane": self.per_lane} if self.fit else {}
 
 
 @dataclass(frozen=True)
 class TileSpec(_Fitted, TiledSpec):
-    """Serves any dtype and score, and any groups that each fit their share of the lanes."""
+    """Serves any dtype and score, and any groups that each fit their own lanes."""
 
     kind, source = "route_tile", "kernels.route.tile:TileRouter"
     offload: int = 60

@@ -1,9 +1,9 @@
 """The gradient of a router's weights w, for a cotangent g, in float32 until it is stored.
 
-    chosen expert   slope * (g w - share * sum(g w))     the second term only with `normalize`
+    chosen expert   slope * (g w - p * sum(g w))     the second term only with `normalize`
     any other       0
 
-`slope` is the derivative of the score's logarithm, and `share` is w without the scale. The softmax
+`slope` is the derivative of the score's logarithm, and `p` is w without the scale. The softmax
 without `normalize` is the exception: there every expert gets -softmax * sum(g w).
 """
 
@@ -66,10 +66,12 @@ class SparseGradient(PatchKernel):
         with self.patch(gradient, inputs, geometry) as winners:
             incoming, logits = ([word.bitcast(Float32) for word in it] for it in winners.loaded[1:])
             no_total = Total(Float32(0), Float32(1))
-            shares = scores.shares(logits, winners.real, score, normalize != 0, no_total, across)
-            pulls = [g * share * scale for g, share in zip(incoming, shares, strict=True)]
+            probabilities = scores.probabilities(
+                logits, winners.real, score, normalize != 0, no_total, across
+            )
+            pulls = [g * p * scale for g, p in zip(incoming, probabilities, strict=True)]
             drag = scores.tree_sum(pulls, across) * Float32(normalize)
-            results = Vars([pull - share * drag for pull, share in zip(pulls, shares, strict=True)])
+            results = Vars([pull - p * drag for pull, p in zip(pulls, probabilities, strict=True)])
             for name in scores.each_score(score):
                 pairs = zip(results.values, logits, strict=True)
                 results.values = [value * scores.slope(name, logit) for value, logit in pairs]
@@ -121,10 +123,10 @@ class DenseGradient(Kernel):
                     total.value = total.value + floats.exp(logit - peak)
                 inverse = floats.reciprocal(across(total.value, operator.add))
                 chosen = floats.to_float(source.get(expert, real), name)
-                share = choose(real, floats.exp(chosen - peak) * inverse, 0.0)
-                drag = across(incoming * share, operator.add)
+                p = choose(real, floats.exp(chosen - peak) * inverse, 0.0)
+                drag = across(incoming * p, operator.add)
                 for column, logit in columns():
                     pull = -scale * drag * inverse * floats.exp(logit - peak)
                     output[column] = floats.from_float(pull, name)
                 sync_warp()  # The winners overwrite what other lanes have just stored.
-                output.set(expert, floats.from_float(scale * share * (incoming - drag), name), real)
+                output.set(expert, floats.from_float(scale * p * (incoming - drag), name), real)

@@ -34,10 +34,10 @@ class Logits(NamedTuple):
             with when(self.dtype == DTYPES[name]):
                 yield name
 
-    def one(self, place: Int64, real: Boolean) -> Float32:
+    def one(self, offset: Int64, real: Boolean) -> Float32:
         """With no branch, so that several loads overlap."""
-        wide = View(self.address, WORD).get(place, real & self.is_wide)
-        half = View(self.address, HALF_WORD).get(place, real & ~self.is_wide) << 16
+        wide = View(self.address, WORD).get(offset, real & self.is_wide)
+        half = View(self.address, HALF_WORD).get(offset, real & ~self.is_wide) << 16
         word = choose(self.is_wide, wide, half)
         is_float16 = self.dtype == DTYPES["float16"]
         return choose(is_float16, floats.to_float(word, "float16"), word.bitcast(Float32))
@@ -96,15 +96,15 @@ class Rules(NamedTuple):
 
     def is_kept(self, ranking: Sequence[Float32], lanes: int) -> Boolean:
         """Whether this lane's group can win. A token has `lanes` lanes, and unused slots -inf."""
-        place = lane_index() & (lanes - 1)
-        mine = place >> self.group_shift
+        lane = lane_index() & (lanes - 1)
+        mine = lane >> self.group_shift
         ahead = Var(Int32(0))
         with when(self.kept_groups < self.groups):
             key = ordered(self._group_value(ranking).bitcast(Int32))
             for first in steps(self.groups, _RIVALS):
                 beaten = []
                 for group in (first + i for i in range(_RIVALS)):
-                    theirs = shuffle_from(key, lane_index() - place + (group << self.group_shift))
+                    theirs = shuffle_from(key, lane_index() - lane + (group << self.group_shift))
                     is_ahead = (theirs > key) | ((theirs == key) & (group < mine))
                     beaten.append((group < self.groups) & is_ahead)
                 ahead.value = count(beaten, ahead.value)
@@ -154,8 +154,8 @@ class Rules(NamedTuple):
     def weights(
         self, chosen: Sequence[Float32], real: Sequence[Boolean], total: Total, across: Across
     ) -> list[Float32]:
-        found = scores.shares(chosen, real, self.score, self.normalize != 0, total, across)
-        return [times(share, self.scale) for share in found]
+        found = scores.probabilities(chosen, real, self.score, self.normalize != 0, total, across)
+        return [times(p, self.scale) for p in found]
 
 
 def _no_best() -> list[Float32]:

@@ -98,16 +98,16 @@ def _fours(powers: Sequence[Float32]) -> Iterator[Float32]:
 
 def _fours_of_groups(powers: Sequence[Float32], group_size: Int32) -> Iterator[Float32]:
     """The same sums, from groups with no gaps between them, and a zero for every other slot."""
-    place = Int32(0)
+    offset = Int32(0)
     first_pair = Float32(0)
     pair = Float32(0)
     for power in powers:
-        pair = choose(place & 1 == 1, pair, 0.0) + power
-        first_pair = choose(place & 2 == 0, pair, first_pair)
-        ends = place + 1 == group_size
-        total = choose(place & 2 == 0, pair, first_pair + pair)
-        yield choose(ends | (place & 3 == 3), total, 0.0)
-        place = choose(~ends, place + 1, 0)
+        pair = choose(offset & 1 == 1, pair, 0.0) + power
+        first_pair = choose(offset & 2 == 0, pair, first_pair)
+        ends = offset + 1 == group_size
+        total = choose(offset & 2 == 0, pair, first_pair + pair)
+        yield choose(ends | (offset & 3 == 3), total, 0.0)
+        offset = choose(~ends, offset + 1, 0)
 
 
 def softmax_terms(
@@ -159,7 +159,7 @@ def slope(name: str, logit: Float32) -> Float32:
     return reciprocal(2.0 * (t + 1.0) * softplus)
 
 
-def shares(
+def probabilities(
     chosen: Sequence[Float32],
     real: Sequence[Boolean],
     score: Int32,

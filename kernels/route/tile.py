@@ -27,7 +27,7 @@ from kernels.primitives.dsl.scalar import divide, maximum, minimum, permute
 from kernels.primitives.dsl.views import CHUNK, FLOAT, HALF_WORD, WORD, Item, View, words
 from kernels.primitives.warp.collective import WARP, lane_index, reduce_lanes, sync_warp
 from kernels.primitives.warp.tile import Tile
-from kernels.primitives.warp.tiled import Place, TiledKernel
+from kernels.primitives.warp.tiled import TiledKernel, Window
 from kernels.primitives.warp.tournament import Tournament
 from kernels.route import TileSpec
 from kernels.route.rules import Logits, Rules, facts, fitted, unpacked
@@ -45,7 +45,7 @@ class Ranks(NamedTuple):
     stored: list[Boolean]  # And of a token that exists.
 
 
-class Seating(NamedTuple):
+class ExpertLayout(NamedTuple):
     """Where a token's experts lie among its slots."""
 
     segment: int
@@ -116,35 +116,35 @@ class TileRouter(TiledKernel):
         rules = Rules(scale, *settings)
         source = Logits(logits, dtype)
         across = partial(reduce_lanes, lanes=self.spec.lanes)
-        seated_together = n if self.lane_holds_groups else group_size
-        seating = Seating(self.segment, n == self.spec.n, seated_together, rules)
+        adjacent = n if self.lane_holds_groups else group_size
+        layout = ExpertLayout(self.segment, n == self.spec.n, adjacent, rules)
         touch(bias)  # A fit may have no use for it.
-        for tile, place in self.my_tile(rows):
-            biases = partial(self.load_biases, View(bias, WORD), seating, ~rules.ranks_softmax)
+        for tile, window in self.my_tile(rows):
+            biases = partial(self.load_biases, View(bias, WORD), layout, ~rules.ranks_softmax)
             early = biases() if self.fit else None  # Only a fit has the registers to load ahead.
-            loaded = self.load_logits(place, source, n, seating)
-            self.fill(tile, rules.ranking(loaded, early or biases()), seating)
-            total = self.take_softmax(tile, View(bias, WORD), seating, across, group_size)
+            loaded = self.load_logits(window, source, n, layout)
+            self.fill(tile, rules.ranking(loaded, early or biases()), layout)
+            total = self.take_softmax(tile, View(bias, WORD), layout, across, group_size)
             self.drop_groups(tile, rules, group_size)
             # A 16-bit logit leaves room for its position, so no second selection is needed.
             has_room = (rules.by_logits != 0) & ~source.is_wide
             winners, slots = Tournament(self.spec, self.fmt).select(tile, Int32(0), 0, has_room)
-            found = list(map(seating.expert, slots))
+            found = list(map(layout.expert, slots))
 
-            ranks = self.my_ranks(place, k)
+            ranks = self.my_ranks(window, k)
             picked = self.chosen_logits(winners, found, ranks, source, n, rules)
             results = [it.bitcast(Int32) for it in rules.weights(picked, ranks.real, total, across)]
-            self.store(place, Int32(0), k, (weights, experts), results, found)
+            self.store(window, Int32(0), k, (weights, experts), results, found)
             with when(chosen != 0):
                 for i, (logit, ok) in enumerate(zip(picked, ranks.stored, strict=True)):
                     View(chosen, FLOAT).row(ranks.token, k).set(ranks.first + i, logit, ok)
 
-    def my_ranks(self, place: Place, k: Int32) -> Ranks:
+    def my_ranks(self, window: Window, k: Int32) -> Ranks:
         row = divide(lane_index(), self.spec.lanes)[0]
         first = self.lane_in_row() * self.slots
-        token = place.first_row + Int64(row)
+        token = window.first_row + Int64(row)
         real = [first + i < k for i in range(self.slots)]
-        return Ranks(token, first, real, [ok & (row < place.rows) for ok in real])
+        return Ranks(token, first, real, [ok & (row < window.rows) for ok in real])
 
     def chosen_logits(
         self,
@@ -167,13 +167,13 @@ class TileRouter(TiledKernel):
         row_quads = self.spec.n // QUAD
         lane = lane_index()
         period = math.lcm(WARP, row_quads)  # The slots repeat, which the compiler cannot tell.
-        places = {first: divide(first + lane, row_quads) for first in range(0, period, WARP)}
+        periodic = {first: divide(first + lane, row_quads) for first in range(0, period, WARP)}
 
-        def place(first: int) -> tuple[Int32, Int32]:
-            row, quad = places[first % period]
+        def locate(first: int) -> tuple[Int32, Int32]:
+            row, quad = periodic[first % period]
             return row + (first - first % period) // row_quads, QUAD * quad
 
-        return [place(first) for first in range(0, self.tile_rows * row_quads, WARP)]
+        return [locate(first) for first in range(0, self.tile_rows * row_quads, WARP)]
 
     def quads_in(self, tile: Tile) -> list[View]:
         return [it for _, it in tile.layout.across_lanes(tile.rows * tile.capacity // QUAD)]
@@ -182,21 +182,21 @@ class TileRouter(TiledKernel):
         quads = tile.layout.run(lane_index() * self.segment, WORD, self.segment)
         return [quad.of(CHUNK) for quad in quads]
 
-    def load_biases(self, bias: View, seating: Seating, wanted: Boolean) -> list[Float32]:
+    def load_biases(self, bias: View, layout: ExpertLayout, wanted: Boolean) -> list[Float32]:
         period = math.lcm(WARP, self.spec.n // QUAD) // WARP
         loaded = Vars([Int32(0)] * QUAD * period)
-        with when(wanted & (seating.rules.by_logits == 0) & (bias.address != 0)):
-            quads = [(seating.expert(it), seating.left(it)) for _, it in self.my_quads()[:period]]
-            loaded.values = _load_quads(bias, quads, seating.in_quads)
+        with when(wanted & (layout.rules.by_logits == 0) & (bias.address != 0)):
+            quads = [(layout.expert(it), layout.left(it)) for _, it in self.my_quads()[:period]]
+            loaded.values = _load_quads(bias, quads, layout.in_quads)
         return [word.bitcast(Float32) for word in islice(cycle(loaded.values), self.segment)]
 
     def load_logits(
-        self, place: Place, source: Logits, n: Int32, seating: Seating
+        self, window: Window, source: Logits, n: Int32, layout: ExpertLayout
     ) -> list[Float32]:
-        whole = seating.is_full & (place.rows == self.tile_rows)
+        whole = layout.is_full & (window.rows == self.tile_rows)
 
         def load(item: Item) -> list[Int32]:
-            rows = View(source.address, item).row(place.first_row, n)
+            rows = View(source.address, item).row(window.first_row, n)
             loaded = Vars([Int32(0)] * (self.segment * item.size // WORD.size))
             with when(whole):
                 mine = rows.of(words(item.size)).at(lane_index())
@@ -204,12 +204,12 @@ class TileRouter(TiledKernel):
             with when(~whole):
                 quads = [
                     (
-                        row * n + seating.expert(slot),
-                        choose(row < place.rows, seating.left(slot), 0),
+                        row * n + layout.expert(slot),
+                        choose(row < window.rows, layout.left(slot), 0),
                     )
                     for row, slot in self.my_quads()
                 ]
-                loaded.values = _load_quads(rows, quads, seating.in_quads)
+                loaded.values = _load_quads(rows, quads, layout.in_quads)
             return loaded.values
 
         logits = Vars([Float32(0)] * self.segment)
@@ -221,44 +221,44 @@ class TileRouter(TiledKernel):
                 logits.values = unpacked(pairs, name)
         return logits.values
 
-    def fill(self, tile: Tile, ranking: list[Float32], seating: Seating) -> None:
+    def fill(self, tile: Tile, ranking: list[Float32], layout: ExpertLayout) -> None:
         """From this lane's quads. Unused slots get the lowest value, and lose every tie."""
         _store_quads(self.quads_in(tile), ranking)
-        with when(~seating.is_full):
+        with when(~layout.is_full):
             sync_warp()
             first = lane_index() * self.segment
-            left = self.in_segment(seating)
+            left = self.in_segment(layout)
             for i, quad in enumerate(self.my_segment(tile)):
                 quad.set(0, [Int32(LOWEST_BITS)] * QUAD, left <= QUAD * i)
             for slot in loop(maximum(left, 0), minimum((left + QUAD - 1) & -QUAD, self.segment)):
                 tile.layout.at(first + slot, WORD)[0] = Int32(LOWEST_BITS)
         sync_warp()
 
-    def in_segment(self, seating: Seating) -> Int32:
-        return seating.left(self.lane_in_row() * self.segment)
+    def in_segment(self, layout: ExpertLayout) -> Int32:
+        return layout.left(self.lane_in_row() * self.segment)
 
     def take_softmax(
-        self, tile: Tile, bias: View, seating: Seating, across: Across, group_size: Int32
+        self, tile: Tile, bias: View, layout: ExpertLayout, across: Across, group_size: Int32
     ) -> Total:
         """If it ranks, score + bias then replaces the logits in the tile."""
         total = Vars([Float32(0)] * 2)
-        with when(seating.rules.needs_softmax):
+        with when(layout.rules.needs_softmax):
             logits = Vars(_read_quads(self.my_segment(tile)))
-            with when(~seating.is_full):
-                left = self.in_segment(seating)
+            with when(~layout.is_full):
+                left = self.in_segment(layout)
                 found = enumerate(logits.values)
                 logits.values = [choose(i < left, it, -math.inf) for i, it in found]
             in_lane = None
             if self.lane_holds_groups:
-                in_lane = choose(seating.rules.groups > 1, group_size, QUAD)
+                in_lane = choose(layout.rules.groups > 1, group_size, QUAD)
             powers, total.values = softmax_terms(logits.values, across, in_lane)
-            with when(seating.rules.ranks_softmax):
+            with when(layout.rules.ranks_softmax):
                 inverse = Total(*total.values).inverse
                 _store_quads(self.my_segment(tile), [times(it, inverse) for it in powers])
                 sync_warp()
-                biases = self.load_biases(bias, seating, Boolean(True))
+                biases = self.load_biases(bias, layout, Boolean(True))
                 scores = _read_quads(self.quads_in(tile))
-                self.fill(tile, list(map(operator.add, scores, biases)), seating)
+                self.fill(tile, list(map(operator.add, scores, biases)), layout)
         return Total(*total.values)
 
     def drop_groups(self, tile: Tile, rules: Rules, group_size: Int32) -> None:
@@ -276,7 +276,7 @@ class TileRouter(TiledKernel):
 
 
 def _load_quads(source: View, quads: list[tuple[Int32, Int32]], aligned: Boolean) -> list[Int32]:
-    """The packed words of each (place, how many exist from there). The others are zero."""
+    """The packed words of each (offset, how many exist from there). The others are zero."""
     size = source.item.size
     loaded = Vars([Int32(0)] * (size * len(quads)))
     with when(aligned):

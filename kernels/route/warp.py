@@ -7,7 +7,7 @@
     pops           .9 from lane 0, .7 from lane 1, .2 from lane 0
 
 Why it is exact. Lanes hold the experts in index order, each pop takes the largest of the lanes'
-best keys in all their 32 bits, and of equal ones the first lane's. Lane r notes the r-th pop, and
+best keys in all their 32 bits, and of equal ones the first lane's. Lane r records the r-th pop, and
 afterwards looks up which of that lane's experts had the key.
 """
 
@@ -53,7 +53,7 @@ class Shared(NamedTuple):
     queues: View  # The same keys in descending order, and then the lowest.
 
 
-class Share(NamedTuple):
+class Experts(NamedTuple):
     """The experts that a lane holds."""
 
     first: Int32
@@ -65,14 +65,14 @@ class WarpRouter(Kernel):
     def __init__(self, spec: WarpSpec, fmt: Format) -> None:
         self.fmt = fmt
         self.threads = _WARPS * WARP
-        self.share = spec.share
+        self.per_lane = spec.per_lane
         self.fit = spec.constants()
 
     def facts(self) -> dict[str, Any]:
         return {**super().facts(), **facts(self.fit), "rows_per_block": _WARPS}
 
     def layout(self, arena: Arena) -> Shared:
-        item = Item(WORD.size * (self.share + QUAD))
+        item = Item(WORD.size * (self.per_lane + QUAD))
         return Shared(arena.take(item, self.threads), arena.take(item, self.threads))
 
     @cute.kernel(preprocess=False)
@@ -88,7 +88,7 @@ class WarpRouter(Kernel):
         k: Int32,
         dtype: Int32,
         group_size: Int32,
-        share: Int32,  # Experts per lane. A group's last lanes may have fewer.
+        per_lane: Int32,  # Experts per lane. A group's last lanes may have fewer.
         score: Int32,
         by_logits: Int32,
         normalize: Int32,
@@ -99,8 +99,8 @@ class WarpRouter(Kernel):
         group_shift: Int32,
     ) -> None:
         ruling = score, by_logits, normalize, groups, kept_groups, group_top, group_shift
-        dtype, n, k, *settings, group_size, share = fitted(
-            self.fit, dtype, n, k, *ruling, group_size, share
+        dtype, n, k, *settings, group_size, per_lane = fitted(
+            self.fit, dtype, n, k, *ruling, group_size, per_lane
         )
         rules = Rules(scale, *settings)
         groups, group_shift = rules.groups, rules.group_shift
@@ -108,10 +108,14 @@ class WarpRouter(Kernel):
         token = Int64(block_index()) * _WARPS + Int64(warp_index())
         shared = Shared(*(it.at(warp_index() * WARP) for it in self.layout(Arena.of_block())))
         group = lane >> group_shift
-        passed = (lane & ((Int32(1) << group_shift) - 1)) * share
-        count = choose(group < groups, minimum(group_size - passed, share), 0)
-        count = choose(n == WARP * self.share, Int32(self.share), count)  # A fit's is constant.
-        mine = Share(group * group_size + passed, count, ((group_size | share) & (QUAD - 1)) == 0)
+        passed = (lane & ((Int32(1) << group_shift) - 1)) * per_lane
+        count = choose(group < groups, minimum(group_size - passed, per_lane), 0)
+        count = choose(
+            n == WARP * self.per_lane, Int32(self.per_lane), count
+        )  # A fit's is constant.
+        mine = Experts(
+            group * group_size + passed, count, ((group_size | per_lane) & (QUAD - 1)) == 0
+        )
 
         with when(token < rows):
             source = Logits(logits, dtype)
@@ -125,27 +129,27 @@ class WarpRouter(Kernel):
             key, owner = self.pop(keys, rules.is_kept(ranking, WARP), k, shared)
 
             real = lane < k
-            place = token * Int64(k) + Int64(lane)
+            offset = token * Int64(k) + Int64(lane)
             expert = shuffle_from(mine.first, owner) + self.slot_of(key, owner, real, shared)
-            View(experts, WORD).set(place, expert, real)
+            View(experts, WORD).set(offset, expert, real)
             logit = source.one(row_start + Int64(expert), real)
-            View(chosen, FLOAT).set(place, logit, real & (chosen != 0))
+            View(chosen, FLOAT).set(offset, logit, real & (chosen != 0))
             (weight,) = rules.weights([logit], [real], total, partial(_across_winners, k))
-            View(weights, FLOAT).set(place, weight, real)
+            View(weights, FLOAT).set(offset, weight, real)
 
     def load(
-        self, source: Logits, row_start: Int64, bias: View, mine: Share
+        self, source: Logits, row_start: Int64, bias: View, mine: Experts
     ) -> tuple[list[Float32], list[Float32]]:
         """This lane's logits and biases, with -inf for both in unused slots."""
         start = row_start + Int64(mine.first)
         has_bias = bias.address != 0
         bias = bias.at(mine.first)
-        used = [mine.count > i for i in range(self.share)]
+        used = [mine.count > i for i in range(self.per_lane)]
         no_bias = [choose(ok, Int32(0), NEGATIVE_INFINITY) for ok in used]
-        values, biases = Vars([Float32(0)] * self.share), Vars(no_bias)
+        values, biases = Vars([Float32(0)] * self.per_lane), Vars(no_bias)
 
         def quads(view: View, size: int, where: Boolean, defaults: list[Int32]) -> list[Int32]:
-            firsts = range(0, self.share, QUAD)
+            firsts = range(0, self.per_lane, QUAD)
             return [
                 word
                 for i in firsts
@@ -174,37 +178,37 @@ class WarpRouter(Kernel):
         """In lane r, the r-th best key and the lane that held it."""
         lane = lane_index()
         queue = networks.apply(
-            networks.sorter(self.share), keys, lambda a, b: (maximum(a, b), minimum(a, b))
+            networks.sorter(self.per_lane), keys, lambda a, b: (maximum(a, b), minimum(a, b))
         )
-        shared.keys.at(lane).of(words(self.share))[0] = keys
-        shared.queues.at(lane).of(words(self.share + QUAD))[0] = queue + [Int32(INT_MIN)] * QUAD
+        shared.keys.at(lane).of(words(self.per_lane))[0] = keys
+        shared.queues.at(lane).of(words(self.per_lane + QUAD))[0] = queue + [Int32(INT_MIN)] * QUAD
         sync_warp()
         head, following = Var(choose(kept, queue[0], INT_MIN)), Var(queue[1])
-        place = Var(shared.queues.at(lane).of(WORD).at(1).address)  # Of the following key.
-        noted = Vars([Int32(0), Int32(1)])
+        cursor = Var(shared.queues.at(lane).of(WORD).at(1).address)  # Of the following key.
+        recorded = Vars([Int32(0), Int32(1)])
         my_bit = Int32(1) << lane
         for rank in steps(k):
             best = reduce_warp(head.value, "max")
             holders = Int32(cute.arch.vote_ballot_sync(head.value == best))
             pops = (holders & (my_bit + my_bit - 1)) == my_bit
             head.value = choose(pops, following.value, head.value)
-            place.value = add_where(pops, place.value, WORD.size)
-            following.value = View(place.value, WORD).get()
-            noted.values = [
+            cursor.value = add_where(pops, cursor.value, WORD.size)
+            following.value = View(cursor.value, WORD).get()
+            recorded.values = [
                 choose(lane == rank, new, old)
-                for new, old in zip((best, holders), noted.values, strict=True)
+                for new, old in zip((best, holders), recorded.values, strict=True)
             ]
-        key, holders = noted.values
+        key, holders = recorded.values
         return key, highest_bit(holders & -holders)
 
     def slot_of(self, key: Int32, owner: Int32, real: Boolean, shared: Shared) -> Int32:
         """Which of the owner's slots a pop took. Equal keys of one lane pop in a row, in order."""
         lane = lane_index()
-        theirs = shared.keys.at(owner).of(words(self.share)).get()
+        theirs = shared.keys.at(owner).of(words(self.per_lane)).get()
 
         def next_after(slot: Int32) -> Int32:
             found = slot
-            for i in reversed(range(self.share)):
+            for i in reversed(range(self.per_lane)):
                 found = choose((theirs[i] == key) & (slot < i), Int32(i), found)
             return found
 

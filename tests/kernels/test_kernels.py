@@ -10,7 +10,7 @@ import jax_topk
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._ops.topk import select
 from jax_topk._ops.topk.scatter import Dense, scatter
-from jax_topk._plans import backward, cut, long
+from jax_topk._plans import backward, long, radix
 from jax_topk._reference import oracle
 from tests.support import coverage, inputs
 
@@ -122,7 +122,7 @@ def test_no_kind_of_long_row_overflows_and_every_run_gives_the_same_bits(
 @pytest.mark.parametrize("k", [300, 1000, 4096])
 def test_the_long_kernel_sorts_a_large_k_too(dtype, k, monkeypatch):
     """It must where there are no clusters."""
-    monkeypatch.setattr(cut, "plan", lambda *_: None)
+    monkeypatch.setattr(radix, "plan", lambda *_: None)
     x = inputs.rows(len(inputs.KINDS), 30011, dtype)
     oracle.check_forward(x, k, topk(x, k))
 

@@ -21,13 +21,13 @@ def settings(kernel):
     if kernel["fit"]:
         return [[kernel["constants"][name] for name in ("n", "k", "groups")]]
     if kernel["kind"] == "route_warp":
-        share = kernel["share"]
-        full, groups = min(32 * share, 1024), {64: 17, 32: 32}.get(share, 8)
+        per_lane = kernel["per_lane"]
+        full, groups = min(32 * per_lane, 1024), {64: 17, 32: 32}.get(per_lane, 8)
         sizes = [
-            (groups * min(32 // groups * share, 60), min(32, 4 * share), groups),
-            (3 * (min(8 * share, 341) - 1), 5, 3),
+            (groups * min(32 // groups * per_lane, 60), min(32, 4 * per_lane), groups),
+            (3 * (min(8 * per_lane, 341) - 1), 5, 3),
         ]
-        return sizes if share == 64 else [*sizes, (full, 8, 1), (full - 3, 1, 1)]
+        return sizes if per_lane == 64 else [*sizes, (full, 8, 1), (full - 3, 1, 1)]
     n, k, lanes = kernel["n"], kernel["k"], kernel["lanes"]
     grouped = [(n, k, lanes), (n // 4 * 3 - 3, max(k // 2 - 1, 1), 3)] if lanes >= 4 else []
     if kernel["lane_holds_groups"]:

@@ -6,7 +6,7 @@ import pytest
 
 from jax_topk._ops import sample as sampling
 from jax_topk._ops.fallback import Dispatch
-from jax_topk._plans import cut, sample
+from jax_topk._plans import radix, sample
 from jax_topk._reference import sampler_oracle
 from jax_topk._reference.sampler import Settings
 from tests.support import coverage, inputs, planning, samplers
@@ -25,7 +25,7 @@ def force(monkeypatch):
             found.launches[0].arguments["most_listed"] *= lists
             return found
 
-        monkeypatch.setattr(cut, "team_size", lambda _, __, target: team**target.has_clusters)
+        monkeypatch.setattr(radix, "team_size", lambda _, __, target: team**target.has_clusters)
         monkeypatch.setattr(sample, "plan", changed)
         jax.clear_caches()
 

@@ -31,7 +31,9 @@ def plans_of_masks_and_samplers(target):
     lengths |= {*coverage.LONG_LENGTHS, 2**26}
     for dtype, n, rows in itertools.product(inputs.DTYPES, lengths, coverage.ROW_COUNTS):
         for k in (1, n // 4):
-            yield _plans.edges(Problem(dtype, n, max(k, 1), sorted=False, edge=True), target, rows)
+            yield _plans.mask_thresholds(
+                Problem(dtype, n, max(k, 1), sorted=False, mask=True), target, rows
+            )
         yield sample.plan(dtype, n, ["top_k", "bits"], target, rows)
 
 
@@ -156,7 +158,7 @@ def test_a_few_giant_rows_use_every_multiprocessor(arch, dtype, rows, n):
     plans = [
         *(_plans.select(replace(problem, k=k), target, rows) for k in (1, 4096, 4097, n // 2)),
         _plans.select(replace(problem, k=4096, sorted=True, ranges=("lengths",)), target, rows),
-        _plans.edges(replace(problem, edge=True, has_ks=True), target, rows),
+        _plans.mask_thresholds(replace(problem, mask=True, has_ks=True), target, rows),
         *(sample.plan(dtype, n, it, target, rows) for it in (["top_k"], ["bits"], ["top_p"])),
     ]
     for plan in plans:

@@ -41,7 +41,7 @@ def _plainly(options: Selection, platform: str | None, x: Array, **given: Array)
     """It always sorts."""
     k, softmax, smallest = options[:3]
     if given:
-        extent = Ranges(**given).cut_to(x.shape[-1])
+        extent = Ranges(**given).clip(x.shape[-1])
         values, indices = plain.topk_in_ranges(x, k, smallest, platform, *extent)
     else:
         values, indices = plain.topk(x, k, smallest, platform)

@@ -38,7 +38,7 @@ def _within_shard(ranges: Ranges, start: Array, width: int, shards: int) -> Rang
     """Counts the ranges from a shard's first index."""
     if not ranges.given:
         return ranges
-    first, length = ranges.cut_to(width * shards)
+    first, length = ranges.clip(width * shards)
     return Ranges(first - start, length)
 
 

@@ -34,7 +34,7 @@ class Shared(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """The arguments that cut the gradient into patches. kernels/topk/backward explains them."""
+    """The arguments that divide the gradient into patches. kernels/topk/backward explains them."""
 
     rows: Int64
     n: Int64
@@ -85,8 +85,8 @@ class PatchKernel(Kernel):
         rows, n, k, row_shift, rows_per_block, blocks_per_row, span, period = geometry
         fmt = self.fmt
         shared = self.layout(Arena.of_block(), rows_per_block, span)
-        band, part = divide(block_index(), blocks_per_row)
-        first_row, first_column = Int64(band) * Int64(rows_per_block), part * span
+        band, block = divide(block_index(), blocks_per_row)
+        first_row, first_column = Int64(band) * Int64(rows_per_block), block * span
         band_rows = Int32(minimum(rows - first_row, Int64(rows_per_block)))
 
         row, mine = self.my_winners(first_row, band_rows, k, row_shift)
@@ -96,7 +96,7 @@ class PatchKernel(Kernel):
             [inputs[1].get(at, ok, 0) for at, ok in mine],
             [inputs[2].get(at, ok & reads_last, 0) for at, ok in mine],
         ]
-        with when((period != 0) & (part == 0)):
+        with when((period != 0) & (block == 0)):
             self.prefetch_next_period(inputs, band, period, rows, rows_per_block, k)
 
         width = Int32(minimum(n - Int64(first_column), Int64(span)))
@@ -120,7 +120,7 @@ class PatchKernel(Kernel):
     def my_winners(
         self, first_row: Int64, band_rows: Int32, k: Int32, row_shift: Int32
     ) -> tuple[Int32, list[tuple[Int64, Boolean]]]:
-        """This thread's row in the band; its winners' places in the inputs, and which exist."""
+        """This thread's row in the band; its winners' offsets in the inputs, and which exist."""
         row = thread_index() >> row_shift
         first = thread_index() & ((Int32(1) << row_shift) - 1)
         ranks = [first + (Int32(i) << row_shift) for i in range(self.spec.items)]
@@ -140,7 +140,7 @@ class PatchKernel(Kernel):
     ) -> None:
         """The first blocks of each period bring the next period's winners into L2.
 
-        Memory is slow to turn from writing to reading, so bursts of reads beat a trickle.
+        Memory is slow to switch from writing to reading, so bursts of reads beat a trickle.
         """
         phase = band & (period - 1)
         with when(phase * _BURST < period):
@@ -159,6 +159,6 @@ class PatchKernel(Kernel):
         first = start + ends.head
         for at in loop(first + thread * per_chunk, first + ends.whole, self.threads * per_chunk):
             output.at(at).of(CHUNK)[0] = patch.at(at).of(CHUNK)[0]
-        place, exists = ends.taken_by(thread)
+        offset, exists = ends.taken_by(thread)
         with when(exists):
-            output[start + place] = patch[start + place]
+            output[start + offset] = patch[start + offset]

@@ -248,7 +248,7 @@ def round_to_halves(high: Float32, low: Float32 | float, dtype: str) -> Int32:
 
 
 def exp2(value: Float32) -> Float32:
-    """Within a few units in the last place. Results below 2**-126 become zero."""
+    """Within a few ulp. Results below 2**-126 become zero."""
     return _instruction("ex2.approx.ftz.f32", Float32, value)
 
 

@@ -1,4 +1,4 @@
-"""The part of each row that takes part, from the caller's `starts` and `lengths`."""
+"""The range of each row to select from, from the caller's `starts` and `lengths`."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ class Ranges(NamedTuple):
         return (self.starts | self.lengths) != 0
 
     def of(self, row: Int32 | Int64) -> tuple[Int32, Int64]:
-        """The first index and the length, cut to the row whatever the caller gave."""
+        """The first index and the length, clipped to the row whatever the caller gave."""
         extent = Vars([Int32(0), self.n])
         with when(self.given):
             start = View(self.starts, WORD).get(row, self.starts != 0, 0)

@@ -19,7 +19,7 @@ LINE_BYTES = 128  # A cache line, and one pass over the banks of shared memory.
 
 
 class Item(NamedTuple):
-    """A size in bytes, and the way between the words in memory and a value."""
+    """A size in bytes, and the conversions between the words in memory and a value."""
 
     size: int
     from_words: Callable[[list[Int32]], Any] = lambda words: words[0]

@@ -1,4 +1,4 @@
-"""Shuffles, reductions and barriers. Every lane of a warp must take part."""
+"""Shuffles, reductions and barriers. Every lane of a warp must call them."""
 
 import operator
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from kernels.primitives.dsl.flow import Var, choose, loop
 from kernels.primitives.dsl.scalar import thread_index
 
 WARP, LOG_WARP = 32, 5
-_PART_BITS = 21  # Three parts hold 63 bits, and the sum of each over a warp fits in a word.
+_LIMB_BITS = 21  # Three limbs hold 63 bits, and the sum of each over a warp fits in a word.
 Combine = Callable[[Any, Any], Any]
 
 # Each reads a value from another lane: one named, this one XOR a mask, or one at a distance.
@@ -52,10 +52,10 @@ def over_warp(value: Any, how: str, lanes: int = WARP) -> Any:
         value = choose(lane_index() < lanes, value, 0)
     if isinstance(value, Int32):
         return reduce_warp(value, how)
-    assert how == "add"  # The hardware reduces only words, so a wide sum goes in three parts.
-    shifts = range(0, 3 * _PART_BITS, _PART_BITS)
-    parts = [reduce_warp(Int32(value >> it) & ((1 << _PART_BITS) - 1), "add") for it in shifts]
-    return sum((Int64(part) << it for part, it in zip(parts, shifts, strict=True)), Int64(0))
+    assert how == "add"  # The hardware reduces only words, so a wide sum goes in three limbs.
+    shifts = range(0, 3 * _LIMB_BITS, _LIMB_BITS)
+    limbs = [reduce_warp(Int32(value >> it) & ((1 << _LIMB_BITS) - 1), "add") for it in shifts]
+    return sum((Int64(limb) << it for limb, it in zip(limbs, shifts, strict=True)), Int64(0))
 
 
 def sum_before(value: Any, lane: Int32) -> Any:

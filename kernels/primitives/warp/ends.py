@@ -25,6 +25,6 @@ class Ends(NamedTuple):
         return cls(head, (length - head) & -unit, length)
 
     def taken_by(self, lane: Int32) -> tuple[Int32, Boolean]:
-        """A place from the run's start, and whether it exists. A warp's lanes cover both ends."""
-        place = choose(lane < self.head, lane, lane + self.whole)
-        return place, below(place, self.length)
+        """An offset from the run's start, and whether it exists. A warp's lanes cover both ends."""
+        offset = choose(lane < self.head, lane, lane + self.whole)
+        return offset, below(offset, self.length)

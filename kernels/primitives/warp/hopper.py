@@ -75,12 +75,12 @@ def build_map(
 
     def replace(field: str, value: Any, axis: int | None = None) -> None:
         bits = 64 if isinstance(value, Int64) else 32
-        place = "[$0]" if axis is None else f"[$0], {axis}"
+        target = "[$0]" if axis is None else f"[$0], {axis}"
         name = f"tensormap.replace.tile.{field}.shared::cta.b1024.b{bits}"
         if isinstance(value, int):
-            _do(f"{name} {place}, {value};", draft)
+            _do(f"{name} {target}, {value};", draft)
         else:
-            _do(f"{name} {place}, $1;", draft, value)
+            _do(f"{name} {target}, $1;", draft, value)
 
     View(draft, WORD)[lane_index()] = Int32(0)
     sync_warp()
@@ -103,14 +103,14 @@ def build_map(
     sync_warp()
 
 
-def copy_box(place: Int32, tensor_map: Int64, byte: Int32, row: Int32, done: Barrier) -> None:
+def copy_box(target: Int32, tensor_map: Int64, byte: Int32, row: Int32, done: Barrier) -> None:
     name = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    _do(f"{name} [$0], [$1, {{$2, $3}}], [$4];", place, tensor_map, byte, row, done.address)
+    _do(f"{name} [$0], [$1, {{$2, $3}}], [$4];", target, tensor_map, byte, row, done.address)
 
 
-def copy_bytes(place: Int32, source: Int64, size: int, done: Barrier) -> None:
+def copy_bytes(target: Int32, source: Int64, size: int, done: Barrier) -> None:
     name = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-    _do(f"{name} [$0], [$1], {size}, [$2];", place, source, done.address)
+    _do(f"{name} [$0], [$1], {size}, [$2];", target, source, done.address)
 
 
 # Products.

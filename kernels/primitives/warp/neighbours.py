@@ -11,20 +11,20 @@ from kernels.primitives.dsl.flow import Var, Vars, choose, repeat, when
 from kernels.primitives.warp.collective import any_lane, lane_index, shuffle_down, shuffle_up
 
 
-def swap_until_sorted(keys: Vars, places: Vars, lanes: int, most_passes: int) -> Boolean:
-    """Whether the warp's keys now descend. Their places move with them, and ties never swap."""
+def swap_until_sorted(keys: Vars, positions: Vars, lanes: int, most_passes: int) -> Boolean:
+    """Whether the warp's keys now descend. Their positions move with them, and ties never swap."""
 
     def has_ascent() -> Boolean:
         return any_pair(keys.values, lanes, lambda a, b: a < b)
 
     passes, unsorted = Var(Int32(0)), Var(has_ascent())
     with repeat(lambda: unsorted.value & (passes.value < most_passes)):
-        columns = keys.values, places.values
+        columns = keys.values, positions.values
         for parity in (0, 1):
             _swap_in_lane(columns, parity)
             if lanes > 1 and (parity == 1 or len(columns[0]) % 2):
                 _swap_across_lanes(columns, parity, lanes)
-        keys.values, places.values = columns
+        keys.values, positions.values = columns
         passes.value, unsorted.value = passes.value + 1, has_ascent()
     return ~unsorted.value
 
@@ -34,7 +34,7 @@ def any_pair(
 ) -> Boolean:
     """Whether `test` holds for any two neighbours, among the first `length` of any row."""
     found = Boolean(False)
-    holds = {}  # By the place of the second.
+    holds = {}  # By the slot of the second.
     if lanes > 1:
         has_next = (lane_index() & (lanes - 1)) < lanes - 1
         found = holds[len(items)] = has_next & test(items[-1], shuffle_down(items[0], 1))
@@ -64,12 +64,12 @@ def _swap_across_lanes(columns: tuple[list[Int32], list[Int32]], parity: int, la
     keys = columns[0]
     lane = lane_index() & (lanes - 1)
     first_rank = lane * len(keys)
-    meets_next = (lane < lanes - 1) & (((first_rank + len(keys) - 1) & 1) == parity)
-    meets_previous = (lane > 0) & ((first_rank & 1) != parity)
+    pairs_with_next = (lane < lanes - 1) & (((first_rank + len(keys) - 1) & 1) == parity)
+    pairs_with_previous = (lane > 0) & ((first_rank & 1) != parity)
     following = [shuffle_down(items[0], 1) for items in columns]
     preceding = [shuffle_up(items[-1], 1) for items in columns]
-    take_next = meets_next & (keys[-1] < following[0])
-    take_previous = meets_previous & (preceding[0] < keys[0])
+    take_next = pairs_with_next & (keys[-1] < following[0])
+    take_previous = pairs_with_previous & (preceding[0] < keys[0])
     for items, after, before in zip(columns, following, preceding, strict=True):
         items[-1] = choose(take_next, after, items[-1])
         items[0] = choose(take_previous, before, items[0])

@@ -29,7 +29,7 @@ def sorter(size: int) -> Network:
 
 
 def bitonic_merger(size: int) -> Network:
-    """Sorts a bitonic sequence: halves it while its parts are even, and then sorts each."""
+    """Sorts a bitonic sequence: halves it while its pieces are even, and then sorts each."""
     odd = size // (size & -size)
     strides = [size >> step for step in range(1, (size // odd).bit_length())]
     halving = [(i, i + stride) for stride in strides for i in range(size) if not i // stride % 2]
@@ -74,7 +74,7 @@ class _Lists(Generic[Key]):
     bits: list[int]  # The lane bits that one list spans, most significant first.
 
     def mirror(self, bit: int) -> int:
-        """The XOR that leads to the opposite place in the list that differs in `bit`."""
+        """The XOR that leads to the opposite slot in the list that differs in `bit`."""
         return bit + sum(self.bits)
 
 
@@ -82,7 +82,7 @@ class LaneTopK(Generic[Key]):
     """Selects the k largest keys of each run of `lanes` lanes, a power of two that divides k.
 
     Of two descending lists a and b, max(a[i], b[k-1-i]) is the best k and is bitonic. Each lane
-    first reduces its own keys that way. Two phases follow, here for k = 8 and 4 keys per lane:
+    first reduces its own keys like that. Two phases follow, here for k = 8 and 4 keys per lane:
 
         lane         0      1      2      3
         at first   [aaaa] [bbbb] [cccc] [dddd]    four lists of 4, one in each lane
@@ -130,7 +130,7 @@ class LaneTopK(Generic[Key]):
         return lists
 
     def _halve(self, lists: _Lists[Key], count: int) -> _Lists[Key]:
-        """Lets `count` lists meet in pairs, keeping the better half of each pair, down to one."""
+        """Lets `count` lists merge in pairs, keeping the better half of each pair, down to one."""
         bit = count // 2
         while bit:
             keys = lists.sort(lists.keys)

@@ -19,7 +19,7 @@ from kernels.primitives.warp.collective import lane_index, running_sum, shuffle_
 from kernels.primitives.warp.neighbours import any_pair, swap_until_sorted
 from kernels.primitives.warp.networks import LaneTopK
 
-_PASSES_BEFORE_SORT = 3  # Fewer would sort ordinary rows, and more delay the crowded ones.
+_PASSES_BEFORE_SORT = 3  # Fewer would sort ordinary rows, and more delay those with many near ties.
 _MOST_SWAPPED = 16  # Up to this k, even the most passes cost no more than a sort.
 
 
@@ -35,7 +35,7 @@ def repair_order(
     Any ranks from `length` on are padding, which is in order already.
     """
     elements = list(map(element_at, indices))
-    held, places = Vars(elements), Vars(indices)
+    held, positions = Vars(elements), Vars(indices)
     floats = [element.bitcast(Float32) for element in elements]
     sorts = top.k > _MOST_SWAPPED and top.k * (mask + 1) ** 2 <= 2**32
 
@@ -44,13 +44,15 @@ def repair_order(
 
     with when(any_pair(floats, top.lanes, is_unsure, length)):
         keys = Vars([ordered(element) for element in elements])
-        done = swap_until_sorted(keys, places, top.lanes, _PASSES_BEFORE_SORT if sorts else top.k)
+        done = swap_until_sorted(
+            keys, positions, top.lanes, _PASSES_BEFORE_SORT if sorts else top.k
+        )
         held.values = [ordered(key) for key in keys.values]
         if sorts:
             with when(~done):
-                places.values = _sorted_by_run(held.values, places.values, mask, top)
-                held.values = list(map(element_at, places.values))
-    return held.values, places.values
+                positions.values = _sorted_by_run(held.values, positions.values, mask, top)
+                held.values = list(map(element_at, positions.values))
+    return held.values, positions.values
 
 
 def _sorted_by_run(

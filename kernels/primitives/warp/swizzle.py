@@ -28,7 +28,7 @@ class Swizzled:
     segment_bytes: int
 
     @property
-    def _ways(self) -> int:
+    def _conflicts(self) -> int:
         """How many lanes would share a bank without the XOR."""
         return max(math.gcd(self.segment_bytes, LINE_BYTES) // CHUNK_BYTES, 1)
 
@@ -39,16 +39,16 @@ class Swizzled:
 
     def _moved(self, byte: Int32) -> Int32:
         steps, _ = divide(byte, self._step_bytes)
-        return byte ^ ((steps & (self._ways - 1)) * CHUNK_BYTES)
+        return byte ^ ((steps & (self._conflicts - 1)) * CHUNK_BYTES)
 
     def at(self, index: Int32, item: Item) -> View:
         """Where one item of up to a chunk lies."""
         return self.memory.of(BYTE).at(self._moved(index * item.size)).of(item)
 
     def run(self, index: Int32, item: Item, count: int, step: int = 0) -> list[View]:
-        """Each chunk of `count` items: a segment, or an aligned power-of-two part of one."""
+        """Each chunk of `count` items: a segment, or an aligned power-of-two piece of one."""
         first = self._moved(index * item.size)
-        moving = (self._ways - 1) * CHUNK_BYTES
+        moving = (self._conflicts - 1) * CHUNK_BYTES
         return [
             self.memory.of(BYTE).at(first ^ (byte & moving)).at(byte & ~moving)
             for byte in range(0, count * item.size, step * item.size or CHUNK_BYTES)
@@ -56,6 +56,6 @@ class Swizzled:
 
     def across_lanes(self, chunks: int) -> Iterator[tuple[int, View]]:
         """Walks the chunks, one per lane: each step's first chunk, and where this lane's lies."""
-        period = math.lcm(WARP, self._step_bytes * self._ways // CHUNK_BYTES)
+        period = math.lcm(WARP, self._step_bytes * self._conflicts // CHUNK_BYTES)
         for first in range(0, chunks, WARP):
             yield first, self.at(lane_index() + first % period, CHUNK).at(first - first % period)

@@ -35,7 +35,7 @@ def _chunk_from(pair: list[Int32], byte: Int32) -> list[Int32]:
 class Tile:
     """`rows` rows of `capacity` slots. Unused slots hold the lowest value, and lose every tie.
 
-    Rows arrive in aligned chunks whatever their length, in one of two ways:
+    Rows arrive in aligned chunks whatever their length, in one of two forms:
 
         x          | a a a a | a a b b | b b b b |
         skewed     | a a a a | a a _ _ |    | _ _ b b | b b b b |     each row takes its own chunks
@@ -59,7 +59,7 @@ class Tile:
 
     @property
     def _segment(self) -> int:
-        """Slots per lane and turn."""
+        """Slots per lane and batch."""
         return self.layout.segment_bytes // self.fmt.size
 
     @property
@@ -68,9 +68,9 @@ class Tile:
 
     def read(self, slot: Int32, count: int) -> list[Int32]:
         """The words that hold `count` elements from `slot` on."""
-        part = words(min(count, self.fmt.per_chunk) * self.fmt.size // WORD.size)
-        places = self.layout.run(slot, raw(self.fmt.size), count)
-        return [word for place in places for word in place.of(part).get()]
+        item = words(min(count, self.fmt.per_chunk) * self.fmt.size // WORD.size)
+        chunks = self.layout.run(slot, raw(self.fmt.size), count)
+        return [word for chunk_at in chunks for word in chunk_at.of(item).get()]
 
     def fill(self, source: View, rows: Int32, n: Int32, flip: Int32, is_last: Boolean) -> Skew:
         """Loads `rows` rows of `n` elements, XORed with `flip`. Returns this lane's row's skew."""
@@ -78,8 +78,8 @@ class Tile:
         whole = (n == self.capacity) & (rows == self.rows)
         with when(whole):
             mine = source.of(CHUNK).at(lane_index())
-            for first, place in self.layout.across_lanes(self._chunks):
-                place.start_copy(mine.at(first))
+            for first, chunk_at in self.layout.across_lanes(self._chunks):
+                chunk_at.start_copy(mine.at(first))
             wait_for_copies()
 
         skew = Var(Int32(0))
@@ -159,14 +159,14 @@ class Tile:
         per_chunk = self.fmt.per_chunk
         aligned = source.aligned().of(CHUNK).held()
         unused = []  # Padded in a second loop, or the assembler would branch on each chunk.
-        for first, place in self.layout.across_lanes(self._chunks):
+        for first, chunk_at in self.layout.across_lanes(self._chunks):
             row, column = divide(first + lane_index(), self._row_chunks)
             first_chunk, skew = divide(source.misalignment() + row * n, per_chunk)
             real = column * per_chunk - n < skew
-            place.start_copy(aligned.at(first_chunk + column), real)
-            unused.append((place, ~real))
-        for place, where in unused if self.pads else ():
-            place.set(0, [padding] * 4, where)
+            chunk_at.start_copy(aligned.at(first_chunk + column), real)
+            unused.append((chunk_at, ~real))
+        for chunk_at, where in unused if self.pads else ():
+            chunk_at.set(0, [padding] * 4, where)
         wait_for_copies()
 
     def _pad_ends(self, skew: Int32, n: Int32, padding: Int32) -> None:
@@ -183,7 +183,7 @@ class Tile:
             tail.set(i, padding, (lane + i >= stop - last) & (lane + i < per_chunk))
 
     def _fill_and_spread(self, source: View, rows: Int32, n: Int32, padding: Int32) -> None:
-        """Copies the rows as they lie. Each lane then moves its segments, the last turn's first."""
+        """Copies the rows as they lie. Each lane then moves its segments, from the last."""
         per_chunk = self.fmt.per_chunk
         lane = lane_index()
         packed = self.layout.memory.of(source.item)
@@ -204,8 +204,8 @@ class Tile:
             found = self._packed_words(start, left, padding)
             sync_warp()
             slot = first_row * self.capacity + lane * self._segment
-            for i, place in enumerate(self.layout.run(slot, source.item, self._segment)):
-                place.of(CHUNK)[0] = found[4 * i : 4 * i + 4]
+            for i, chunk_at in enumerate(self.layout.run(slot, source.item, self._segment)):
+                chunk_at.of(CHUNK)[0] = found[4 * i : 4 * i + 4]
             if self.fmt.size == 2:  # The last word may have brought one element too many.
                 self.layout.at(slot + left, source.item).set(0, padding, below(left, self._segment))
 
@@ -231,6 +231,6 @@ class Tile:
                 origin = source.at(row * n + column)
                 left = choose(row < rows, n - column, 0)
                 loaded.append([origin.get(i, left > i, padding) for i in range(per_word)])
-            for word, parts in zip(mine, loaded, strict=True):
-                whole = parts[0] if per_word == 1 else permute(parts[0], parts[1], 0x5410)
+            for word, halves in zip(mine, loaded, strict=True):
+                whole = halves[0] if per_word == 1 else permute(halves[0], halves[1], 0x5410)
                 self.layout.at(word, WORD)[0] = whole

@@ -37,7 +37,7 @@ def store_winners(
     outputs: Sequence[Output], capacity: int, rows: Int32, k: Int32, staging: View
 ) -> None:
     """Writes the first k of each row's `capacity` winners, so that adjacent lanes store adjacent
-    bytes. Where the registers are not laid out that way, they pass through `staging`.
+    bytes. Where the registers are not laid out like that, they pass through `staging`.
     """
     lane = lane_index()
     slots = len(outputs[0].mine)
@@ -71,8 +71,8 @@ def _store_whole(staged: Staged, real_lanes: Int32) -> None:
             continue
         lane_chunks = output.lane_bytes // CHUNK_BYTES
         mine = output.rows.of(CHUNK).at(lane)
-        for first, place in layout.across_lanes(WARP * lane_chunks):
-            mine.set(first, place.get(), first + lane < real_lanes * lane_chunks)
+        for first, chunk_at in layout.across_lanes(WARP * lane_chunks):
+            mine.set(first, chunk_at.get(), first + lane < real_lanes * lane_chunks)
 
 
 def _store_packed(staged: Staged, capacity: int, rows: Int32, k: Int32) -> None:
@@ -123,6 +123,6 @@ def _stage(staged: Staged) -> None:
         item = output.rows.item
         slots = len(output.mine)
         step = math.gcd(CHUNK_BYTES // item.size, slots)
-        for i, place in enumerate(layout.run(lane_index() * slots, item, slots, step)):
-            place.of(packed(item, step))[0] = output.mine[i * step : (i + 1) * step]
+        for i, chunk_at in enumerate(layout.run(lane_index() * slots, item, slots, step)):
+            chunk_at.of(packed(item, step))[0] = output.mine[i * step : (i + 1) * step]
     sync_warp()

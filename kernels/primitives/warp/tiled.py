@@ -22,12 +22,12 @@ _REGISTERS = 65536  # Per SM.
 
 
 class WarpSpace(NamedTuple):
-    staging: View  # Winners leave through here. It runs on over the first turn's rows.
+    staging: View  # Winners leave through here. It runs on over the first batch's rows.
     rows: View
 
 
-class Place(NamedTuple):
-    """Where a warp's tile lies in the batch."""
+class Window(NamedTuple):
+    """Where a warp's tile lies among the rows."""
 
     first_row: Int64
     rows: Int32
@@ -39,7 +39,7 @@ class Place(NamedTuple):
         ranges.prefetch(self.first_row + Int64(row))
 
     def extent(self, ranges: Ranges, row: Int32) -> tuple[Int32, Int32]:
-        """The range of one of the tile's rows. Past the batch's end, it is empty."""
+        """The range of one of the tile's rows. Past the last row, it is empty."""
         first, length = ranges.of(self.first_row + Int64(minimum(row, self.rows - 1)))
         return first, choose(row < self.rows, Int32(length), 0)
 
@@ -53,9 +53,9 @@ class TiledKernel(Kernel):
         self.resident_blocks = spec.registers and _REGISTERS // (spec.registers * self.threads)
         self.segment = spec.n // spec.lanes  # Elements per lane.
         self.slots = spec.k // spec.lanes  # Winners per lane.
-        self.turn_rows = WARP // spec.lanes  # Rows that a warp selects at once.
-        self.turn_bytes = WARP * self.segment * fmt.size
-        self.tile_rows = self.turn_rows * spec.turns
+        self.batch_rows = WARP // spec.lanes  # Rows that a warp selects at once.
+        self.batch_bytes = WARP * self.segment * fmt.size
+        self.tile_rows = self.batch_rows * spec.batches
 
     def facts(self) -> dict[str, Any]:
         rows_per_block = self.spec.warps * self.tile_rows
@@ -64,14 +64,14 @@ class TiledKernel(Kernel):
     def layout(self, arena: Arena) -> Callable[[Int32], WarpSpace]:
         """Each warp has its own space."""
         head = -(-self.head_bytes() // LINE_BYTES) * LINE_BYTES
-        spaces = arena.take(Item(head + self.spec.turns * self.turn_bytes), self.spec.warps)
+        spaces = arena.take(Item(head + self.spec.batches * self.batch_bytes), self.spec.warps)
         return lambda warp: WarpSpace(spaces.at(warp), spaces.at(warp).of(BYTE).at(head))
 
     def head_bytes(self) -> int:
         """What a warp needs before its rows."""
-        return max(staging_bytes(self.slots) - self.turn_bytes, 0)
+        return max(staging_bytes(self.slots) - self.batch_bytes, 0)
 
-    def my_tile(self, rows: Int64) -> Iterator[tuple[Tile, Place]]:
+    def my_tile(self, rows: Int64) -> Iterator[tuple[Tile, Window]]:
         """Runs the loop's body once, in the warps that have rows."""
         spec, fmt = self.spec, self.fmt
         warp = warp_index() if spec.warps > 1 else Int32(0)
@@ -81,34 +81,34 @@ class TiledKernel(Kernel):
         tile = Tile(fmt, layout, self.tile_rows, spec.n, spec.skews, self.pads)
         with when(first_row < rows):
             count = Int32(minimum(rows - first_row, self.tile_rows))
-            yield tile, Place(first_row, count, space.staging)
+            yield tile, Window(first_row, count, space.staging)
 
-    def turns(self, place: Place) -> Iterable[Int32]:
-        """The first row of each turn, counted within the tile."""
-        return loop(0, place.rows, self.turn_rows) if self.spec.turns > 1 else [Int32(0)]
+    def batches(self, window: Window) -> Iterable[Int32]:
+        """The first row of each batch, counted within the tile."""
+        return loop(0, window.rows, self.batch_rows) if self.spec.batches > 1 else [Int32(0)]
 
     def store(
         self,
-        place: Place,
+        window: Window,
         row: Int32,
         k: Int32,
         results: tuple[Pointer, Pointer],
         *mine: list[Int32],
     ) -> None:
-        """Writes one turn's values and indices."""
-        start = place.first_row + Int64(row)
+        """Writes one batch's values and indices."""
+        start = window.first_row + Int64(row)
         items = element(self.fmt), WORD
         outputs = [
             Output(View(at, item).row(start, k), it)
             for at, item, it in zip(results, items, mine, strict=True)
         ]
-        rows = minimum(place.rows - row, self.turn_rows)
-        store_winners(outputs, self.spec.k, rows, k, place.staging)
+        rows = minimum(window.rows - row, self.batch_rows)
+        store_winners(outputs, self.spec.k, rows, k, window.staging)
 
-    def first_of(self, items: list[Any], count: Int32, otherwise: Any) -> list[Any]:
-        """This lane's items, with `otherwise` in place of those after its row's first `count`."""
+    def first_of(self, items: list[Any], count: Int32, filler: Any) -> list[Any]:
+        """This lane's items, with `filler` instead of those after its row's first `count`."""
         left = count - self.lane_in_row() * self.slots
-        return [choose(left > i, item, otherwise) for i, item in enumerate(items)]
+        return [choose(left > i, item, filler) for i, item in enumerate(items)]
 
     def lane_in_row(self) -> Int32:
         return lane_index() & (self.spec.lanes - 1)

@@ -17,14 +17,14 @@ class TiledSpec(Spec):
     lanes: int  # Lanes per row: more shorten the latency and add shuffles.
     groups: tuple[int, ...] = ()  # The group size of each tournament round before the last.
     offload: int = 0  # See `WarpOps`.
-    turns: int = 1  # Batches of rows that a warp loads at once: more keep tiny rows streaming.
+    batches: int = 1  # Of rows, which a warp loads at once: more keep tiny rows streaming.
     warps: int = 4
     registers: int = 0  # If set, a cap, where the assembler's own choice would cost resident warps.
 
     @property
     def skews(self) -> bool:
         """Whether unaligned rows stay skewed in their tile. tile.py has a picture."""
-        return self.n > MOST_SPREAD and self.turns == 1
+        return self.n > MOST_SPREAD and self.batches == 1
 
     def flaw(self) -> str | None:
         fmt = Format(self.bits)
@@ -34,7 +34,7 @@ class TiledSpec(Spec):
         if self.lanes > 32 or self.k % self.lanes or self.k > self.n or self.n > 2**15:
             return "it needs up to 32 lanes that divide k, and k <= n <= 32768"
         if self.n % (self.lanes * fmt.per_chunk):
-            return "each lane's share of a row must be a multiple of 16 bytes"
+            return "each lane's segment of a row must be a multiple of 16 bytes"
         if any(span % group or group < 2 for span, group in zip(spans, self.groups, strict=False)):
             return "each group size must be at least 2 and divide the one before"
         if self.groups and self.k * self.groups[0] > self.n:

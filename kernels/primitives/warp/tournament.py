@@ -52,7 +52,7 @@ class Tournament:
         drops_nothing: Boolean | None = None,
         length: Int32 | None = None,
     ) -> tuple[list[Int32], list[Int32]]:
-        """This lane's share of its row's winners, best first: their bits and their indices.
+        """This lane's slice of its row's winners, best first: their bits and their indices.
 
         With `drops_nothing`, all float32 elements are known to end in zeros where indices go.
         With the row's `length`, ties among its padding cost nothing.
@@ -66,16 +66,16 @@ class Tournament:
             return [ordered(key) for key in keys], indices.values
 
         if spec.k < spec.n:
-            cut = keys[-1] & ~mask  # The high bits of the k-th.
+            kth = keys[-1] & ~mask  # The high bits of the k-th.
             if spec.lanes > 1:
-                cut = shuffle_from(cut, lane_index() | (spec.lanes - 1))
-            is_close = ops.best_loser >= cut
+                kth = shuffle_from(kth, lane_index() | (spec.lanes - 1))
+            is_close = ops.best_loser >= kth
             in_doubt = any_lane(is_close if length is None else is_close & (length > spec.k))
             with when(in_doubt if drops_nothing is None else in_doubt & ~drops_nothing):
-                again = self.rounds(tile, row_start, skew, ops, self.rank_by_dropped_bits(cut))
-                # Winners above the cut tie in the second ranking, so they keep their first places.
+                again = self.rounds(tile, row_start, skew, ops, self.rank_by_dropped_bits(kth))
+                # Winners above the k-th tie in the second ranking, so they keep their first ranks.
                 indices.values = [
-                    position_of(choose(old > (cut | mask), old, new), mask)
+                    position_of(choose(old > (kth | mask), old, new), mask)
                     for old, new in zip(keys, again, strict=True)
                 ]
 
@@ -129,12 +129,12 @@ class Tournament:
             result.append(key + label if shifted_up and i >= may_wrap else blend(mask, label, key))
         return result
 
-    def rank_by_dropped_bits(self, cut: Int32) -> Ranking:
-        """Moves the dropped bits up, for keys whose high bits are `cut`, and clamps all others.
+    def rank_by_dropped_bits(self, kth: Int32) -> Ranking:
+        """Moves the dropped bits up, for keys whose high bits are `kth`, and clamps all others.
 
-        With one byte for positions, 0x3F800005 and 0x3F800009 tie at the cut 0x3F800000. Here they
-        become 0x500 and 0x900. Anything above the cut becomes 0x10000, and anything below -0x100.
+        With one byte for positions, 0x3F800005 and 0x3F800009 tie at 0x3F800000. Here they
+        become 0x500 and 0x900. Anything above the k-th becomes 0x10000, and anything below -0x100.
         """
-        low = maximum(cut, INT_MIN + 1) - 1
-        high = minimum(cut | self.position_mask, INT_MAX - 1) + 1
-        return lambda key: (minimum(maximum(key, low), high) - cut) * (self.position_mask + 1)
+        low = maximum(kth, INT_MIN + 1) - 1
+        high = minimum(kth | self.position_mask, INT_MAX - 1) + 1
+        return lambda key: (minimum(maximum(key, low), high) - kth) * (self.position_mask + 1)

@@ -40,10 +40,13 @@ class Backward(PatchKernel):
         inputs = View(indices, WORD), View(cotangent, raw(fmt.size)), View(weights, raw(fmt.size))
         with self.patch(gradient, inputs, geometry, reads_last=softmax != 0) as winners:
             columns, *rest = winners.loaded
-            incoming, shares = ([word << fmt.low_bits for word in it] for it in rest)
+            incoming, probabilities = ([word << fmt.low_bits for word in it] for it in rest)
             winners.elements.values = incoming
             for dtype in floats.if_softmax(softmax, fmt):
-                g, p = ([floats.to_float(word, dtype) for word in it] for it in (incoming, shares))
+                g, p = (
+                    [floats.to_float(word, dtype) for word in it]
+                    for it in (incoming, probabilities)
+                )
                 g = [
                     choose(index < 0, Float32(0), it) for index, it in zip(columns, g, strict=True)
                 ]

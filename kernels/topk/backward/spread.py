@@ -35,8 +35,8 @@ class Spread(Kernel):
         blocks_per_row: Int32,
     ) -> None:
         item = raw(self.fmt.size)
-        row, part = divide(block_index(), blocks_per_row)
-        first = part * self.threads * self.spec.items + thread_index()
+        row, block = divide(block_index(), blocks_per_row)
+        first = block * self.threads * self.spec.items + thread_index()
         ranks = [first + i * self.threads for i in range(self.spec.items)]
         columns = [View(indices, WORD).row(row, k).get(rank, below(rank, k)) for rank in ranks]
         incoming = [View(cotangent, item).row(row, k).get(rank, below(rank, k)) for rank in ranks]

@@ -69,10 +69,10 @@ class Selector:
             with when(any_lane(mine != 0)):
                 slot, fits = self._reserve(mine, len(candidates), capacity)
                 with when(fits):
-                    place = output.at(slot)
+                    target = output.at(slot)
                     for candidate, ok in zip(candidates, passes, strict=True):
-                        place.set(0, candidate, ok)
-                        place = View(add_where(ok, place.address, WIDE.size), WIDE)
+                        target.set(0, candidate, ok)
+                        target = View(add_where(ok, target.address, WIDE.size), WIDE)
 
         source(visit)
         sync_block()
@@ -96,7 +96,7 @@ class Selector:
     ) -> Int64:
         """Raises `bound`, which at most `total` candidates reach, until k to `room` of them do.
 
-        Each pass cuts the range that holds the k-th into 256 bins, starting from the range up
+        Each pass divides the range that holds the k-th into 256 bins, starting from the range up
         to `peak`. The top bin also takes everything above the range.
         """
         low, shift, reached = Var(bound), Var(bit_length(peak - bound)), Var(total)

@@ -185,7 +185,7 @@ class LongRows(Kernel):
         """A run-time loop over the levels below the coarsest. The last is the row itself.
 
         scratch:  | level 0 | level 1 .............. |    x:  | level 2 ........................ |
-        label:    | group in level 0 | place in level 1 | place in level 2 | zeros |
+        label:    | group in level 0 | offset in level 1 | offset in level 2 | zeros |
         """
         start = Var(coarsest.chunks.address)
         chunks = Var(coarsest.end)
@@ -193,13 +193,13 @@ class LongRows(Kernel):
         for level in loop(1, last + 1):
             start.value = View(start.value, CHUNK).at(chunks.value).address
             chunks.value, in_x = chunks.value << fan_shift, level == last
-            skew, first, tail = (choose(in_x, part, 0) for part in (row.skew, row.first, row.tail))
+            skew, first, tail = (choose(in_x, it, 0) for it in (row.skew, row.first, row.tail))
             address = choose(in_x, row.chunks.address, start.value)
             end = choose(in_x, row.end, chunks.value)
             yield Row(self.fmt, View(address, CHUNK), skew, first, end, tail, row.flip)
 
     def descend(self, survivors: Survivors, row: Row, align: Int32, shift: Int32) -> None:
-        """Replaces surviving groups by their surviving elements; large groups by way of chunks."""
+        """Replaces surviving groups by their surviving elements; large ones by their chunks."""
 
         def listed(shift: Int32) -> sources.Listed:
             groups = survivors.list.of(CANDIDATE)

@@ -46,7 +46,7 @@ class Maxima(Kernel):
         smallest: Int32,
     ) -> None:
         fmt, loads = self.fmt, self.spec.loads
-        row_index, part = divide(block_index(), blocks_per_row)
+        row_index, block = divide(block_index(), blocks_per_row)
         elements = View(source, element(fmt)).row(row_index, source_pitch).at(source_start)
         first, length = Ranges(starts, lengths, n).of(row_index)
         row = Row.at(fmt, elements.at(first), length, smallest * fmt.signs)
@@ -55,5 +55,5 @@ class Maxima(Kernel):
         def emit(group: Int32, key: Int32, leads: Boolean) -> None:
             output.set(group, ordered(key) ^ row.flip, leads & (group < groups))
 
-        start = (part * self.threads + warp_index() * WARP) * loads
+        start = (block * self.threads + warp_index() * WARP) * loads
         row.group_maxima(start, loads, group_shift, emit)

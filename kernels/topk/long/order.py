@@ -30,16 +30,16 @@ def in_order(source: View, other: View, size: Int32, threads: int) -> View:
 
 def _rank_by_pairs(source: View, output: View, size: Int32, threads: int) -> None:
     """With threads to spare, up to four share each candidate."""
-    log_sharers = maximum(minimum(threads.bit_length() - 1 - ceil_log2(size), 2), 0)
-    sharers = Int32(1) << log_sharers
-    for first in loop(warp_index() * WARP, size << log_sharers, threads):
-        slot = (first + lane_index()) >> log_sharers
-        part = lane_index() & (sharers - 1)
+    log_helpers = maximum(minimum(threads.bit_length() - 1 - ceil_log2(size), 2), 0)
+    helpers = Int32(1) << log_helpers
+    for first in loop(warp_index() * WARP, size << log_helpers, threads):
+        slot = (first + lane_index()) >> log_helpers
+        helper = lane_index() & (helpers - 1)
         mine = source.get(slot, slot < size)
-        rank = _count_above(mine, source, size, _RUN * part, _RUN * sharers)
+        rank = _count_above(mine, source, size, _RUN * helper, _RUN * helpers)
         for stride in (1, 2):
-            rank = rank + choose(sharers > stride, shuffle_xor(rank, stride), 0)
-        output.set(rank, mine, (slot < size) & (part == 0))
+            rank = rank + choose(helpers > stride, shuffle_xor(rank, stride), 0)
+        output.set(rank, mine, (slot < size) & (helper == 0))
 
 
 def _count_above(mine: Int64, array: View, size: Int32, start: Int32, step: Int32) -> Int32:
@@ -58,7 +58,7 @@ def _count_above(mine: Int64, array: View, size: Int32, start: Int32, step: Int3
 
 
 def _sort_in_place(array: View, size: Int32, threads: int) -> None:
-    """Each merge first folds its run in two, so all comparisons point one way.
+    """Each merge first folds its run in two, so all comparisons point in one direction.
 
     The slots up to a power of two then act as the smallest candidates, and are never touched.
     """

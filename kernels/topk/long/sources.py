@@ -1,4 +1,4 @@
-"""Where a block finds candidates: in its first maxima, or in the listed parts of a row.
+"""Where a block finds candidates: in its first maxima, or in the listed groups of a row.
 
 A candidate's low word is its *label*: the complement of its position, shifted to the top of the
 word. A group's position is counted in groups, so its label equals that of its last element, and

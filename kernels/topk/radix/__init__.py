@@ -6,15 +6,15 @@ from kernels.spec import Spec
 
 
 @dataclass(frozen=True)
-class CutSpec(Spec):
+class RadixSpec(Spec):
     """Serves any row and any k."""
 
-    kind, source = "cut", "kernels.topk.radix.kernel:Cut"
+    kind, source = "cut", "kernels.topk.radix.kernel:RadixRows"
     threads: int
 
 
 @dataclass(frozen=True)
-class CutEdgeSpec(CutSpec):
+class RadixMaskSpec(RadixSpec):
     """Writes only each row's edge, and takes a k for each. One kernel for both is 4% slower."""
 
     kind = "cut_edge"

@@ -110,7 +110,7 @@ class Giant(Kernel):
         ks: Pointer,  # (rows,): each row's own k, or 0
         values: Pointer,  # (rows, k), or 0 if nothing reads them
         indices: Pointer,  # (rows, k)
-        edges: Pointer,  # (rows, 2), in place of those two; or 0
+        thresholds: Pointer,  # (rows, 2), in place of those two; or 0
         scratch: Pointer,  # (rows, scratch_pitch) bytes: the ledger, and from `lists_at` the lists
         n: Int64,
         scratch_pitch: Int64,
@@ -125,7 +125,7 @@ class Giant(Kernel):
         lists_winners: Int32,  # Whether the bracket is open above, so that lists hold every winner.
         turn: Int32,  # Which narrowing this is, from 1.
     ) -> None:
-        touch(ks, values, indices, edges, lists_at, capacity, k)  # Each step reads only some.
+        touch(ks, values, indices, thresholds, lists_at, capacity, k)  # Each step reads only some.
         touch(missing, ceiling, sample_bits, lists_winners, turn)
         row_index, team = Team.of_block(team_shift, can_be_several=False)
         row = Row.of(self.fmt, x, row_index, Ranges(starts, lengths, n), smallest)
@@ -145,7 +145,7 @@ class Giant(Kernel):
         elif self.step == "narrow":
             self.narrow(block, turn)
         else:
-            output = Output.of(self.fmt, self.threads, row_index, k, values, indices, edges)
+            output = Output.of(self.fmt, self.threads, row_index, k, values, indices, thresholds)
             self.finish(block, output, missing)
 
     def bracket(self, block: Block, k: Int32, sample_bits: Int32, is_open: Boolean) -> None:

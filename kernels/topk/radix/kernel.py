@@ -36,7 +36,7 @@ from kernels.primitives.select.bound import FACTS, Bound, Shortlist
 from kernels.primitives.select.radix import Found, Search
 from kernels.primitives.select.sources import Run
 from kernels.primitives.warp.collective import WARP, sync_block
-from kernels.topk.radix import CutEdgeSpec, CutSpec
+from kernels.topk.radix import RadixMaskSpec, RadixSpec
 from kernels.topk.radix.row import Row
 from kernels.topk.radix.winners import Output
 
@@ -49,11 +49,11 @@ class Shared(NamedTuple):
     list: List
 
 
-class Cut(Kernel):
-    def __init__(self, spec: CutSpec, fmt: Format) -> None:
+class RadixRows(Kernel):
+    def __init__(self, spec: RadixSpec, fmt: Format) -> None:
         self.fmt, self.threads = fmt, spec.threads
         self.resident_blocks = 1024 // spec.threads
-        self.writes_edges = isinstance(spec, CutEdgeSpec)
+        self.writes_edges = isinstance(spec, RadixMaskSpec)
 
     def facts(self) -> dict[str, Any]:
         return {**super().facts(), **FACTS}
@@ -76,7 +76,7 @@ class Cut(Kernel):
         ks: Pointer,  # (rows,): each row's own k, or 0
         values: Pointer,  # (rows, k), or 0 if nothing reads them
         indices: Pointer,  # (rows, k)
-        edges: Pointer,  # (rows, 2), in place of those two; or 0
+        thresholds: Pointer,  # (rows, 2), in place of those two; or 0
         n: Int64,
         k: Int32,
         smallest: Int32,
@@ -88,11 +88,11 @@ class Cut(Kernel):
     ) -> None:
         row_index, team = Team.of_block(team_shift, self.has_clusters)
         row = Row.of(self.fmt, x, row_index, Ranges(starts, lengths, n), smallest)
-        output = Output.of(self.fmt, self.threads, row_index, k, values, indices, edges)
+        output = Output.of(self.fmt, self.threads, row_index, k, values, indices, thresholds)
         output = output._replace(wants_edge=Boolean(self.writes_edges))
         if self.writes_edges:
             k = View(ks, WORD).get(row_index, ks != 0, k)
-        touch(ks, values, indices, edges, missing)  # Each of the two kernels reads only some.
+        touch(ks, values, indices, thresholds, missing)  # Each of the two kernels reads only some.
 
         with when(~row.needs_search(k)):
             output.write_without_search(self.fmt, row, k, missing, team)

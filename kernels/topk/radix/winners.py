@@ -67,10 +67,10 @@ class Output(NamedTuple):
 
     @classmethod
     def of(cls, fmt: Format, threads: int, row: Int32, k: Int32, *addresses: Pointer) -> "Output":
-        """From the arrays `values`, `indices` and `edges`, of which the unwanted ones are 0."""
-        values, indices, edges = addresses
+        """From the arrays `values`, `indices` and `thresholds`, or 0 for an unwanted one."""
+        values, indices, thresholds = addresses
         rows = View(values, element(fmt)).row(row, k), View(indices, WORD).row(row, k)
-        return cls(*rows, values != 0, threads, View(edges, words(2)).at(row), edges != 0)
+        return cls(*rows, values != 0, threads, View(thresholds, words(2)).at(row), thresholds != 0)
 
     def write_without_search(
         self, fmt: Format, row: Row, k: Int32, missing: Int32, team: Team

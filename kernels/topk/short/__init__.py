@@ -23,23 +23,23 @@ class ShortSpec(TiledSpec):
 
 @dataclass(frozen=True)
 class SieveSpec(ShortSpec):
-    """The same, by a radix selection, which is faster where k is a large share of the row."""
+    """The same, by a radix selection, which is faster where k is a large fraction of the row."""
 
     kind, source = "sieve", "kernels.topk.short.sieve:SievedRows"
     offload: int = 60
     warps: int = 2
 
     def flaw(self) -> str | None:
-        if self.groups or self.turns > 1:
-            return "a sieve has no groups, and one turn"
+        if self.groups or self.batches > 1:
+            return "a sieve has no groups, and one batch"
         return super().flaw()
 
 
 @dataclass(frozen=True)
-class EdgeSpec(TiledSpec):
+class MaskSpec(TiledSpec):
     """Serves masks of any row of up to `n` elements, with any k and any ranges."""
 
-    kind, source = "edge", "kernels.topk.short.edge:Edges"
+    kind, source = "edge", "kernels.topk.short.mask:ShortMasks"
     warps: int = 2
 
     @classmethod

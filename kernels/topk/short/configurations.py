@@ -50,7 +50,7 @@ def _tournament_slots(spec: TiledSpec) -> float:
     tally = _Tally()
     starts = 1
     span = spec.n // spec.lanes
-    tally.slots += 100 / spec.turns + 16 * spec.k / spec.lanes
+    tally.slots += 100 / spec.batches + 16 * spec.k / spec.lanes
     for group in (*spec.groups, 1):
         keys = starts * span // group
         if keys > _MOST_KEYS:
@@ -60,8 +60,8 @@ def _tournament_slots(spec: TiledSpec) -> float:
         LaneTopK(tally, spec.lanes, spec.k)([None] * keys, sort=group == 1)
         starts = spec.k // spec.lanes
         span = group
-    crowded = spec.n * fmt.size > spec.lanes * _MOST_SEGMENT_BYTES // 2
-    return tally.slots * (1.25 if crowded else 1)
+    is_tight = spec.n * fmt.size > spec.lanes * _MOST_SEGMENT_BYTES // 2
+    return tally.slots * (1.25 if is_tight else 1)
 
 
 def sifting_slots(segment: int) -> int:
@@ -95,9 +95,9 @@ def _configurations(fmt: Format, n: int, k: int, lanes: int) -> Iterator[ShortSp
         capacity = -(-min(least, _LONGEST) // step) * step
         segment_bytes = capacity // lanes * fmt.size
         if segment_bytes <= _MOST_SEGMENT_BYTES:
-            turns = max(_LEAST_TILE_BYTES // (32 * segment_bytes), 1)
-            yield ShortSpec(fmt.bits, capacity, k, lanes, groups, offload=60, turns=turns)
-            yield SieveSpec(fmt.bits, capacity, k, lanes, groups, turns=turns)
+            batches = max(_LEAST_TILE_BYTES // (32 * segment_bytes), 1)
+            yield ShortSpec(fmt.bits, capacity, k, lanes, groups, offload=60, batches=batches)
+            yield SieveSpec(fmt.bits, capacity, k, lanes, groups, batches=batches)
 
 
 def ranked(bits: int, n: int, k: int) -> list[ShortSpec]:

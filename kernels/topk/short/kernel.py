@@ -26,7 +26,7 @@ from kernels.primitives.dsl.scalar import divide, minimum
 from kernels.primitives.dsl.views import View, element
 from kernels.primitives.warp.collective import lane_index, reduce_lanes, sync_warp
 from kernels.primitives.warp.tile import Skew, Tile
-from kernels.primitives.warp.tiled import Place, TiledKernel
+from kernels.primitives.warp.tiled import TiledKernel, Window
 from kernels.primitives.warp.tournament import Tournament
 from kernels.topk.short import ShortSpec
 from kernels.topk.short.configurations import estimate
@@ -63,19 +63,21 @@ class ShortRows(TiledKernel):
     ) -> None:
         flip = smallest * self.fmt.signs
         ranges = Ranges(starts, lengths, Int64(n))
-        for tile, place in self.my_tile(rows):
-            source = View(x, element(self.fmt)).row(place.first_row, n)
+        for tile, window in self.my_tile(rows):
+            source = View(x, element(self.fmt)).row(window.first_row, n)
             with when(ranges.given):
-                place.prefetch(ranges, self.tile_rows)
-            skew = tile.fill(source, place.rows, n, flip, place.first_row + self.tile_rows >= rows)
+                window.prefetch(ranges, self.tile_rows)
+            skew = tile.fill(
+                source, window.rows, n, flip, window.first_row + self.tile_rows >= rows
+            )
             for is_ranged in self.cases(ranges.given):
-                for row in self.turns(place):
+                for row in self.batches(window):
                     extent = Vars(Extent(Int32(skew), Int32(0), n))
                     with when(is_ranged):
-                        extent.values = self.keep_range(tile, place, ranges, row, skew)
+                        extent.values = self.keep_range(tile, window, ranges, row, skew)
                     start, first, length = extent.values
                     start = start if tile.skews else 0
-                    winners, positions = self.winners(tile, place, row, start, length, k)
+                    winners, positions = self.winners(tile, window, row, start, length, k)
 
                     real = minimum(length, k)
                     found = Vars(positions)
@@ -84,7 +86,7 @@ class ShortRows(TiledKernel):
                         sync_warp()  # So that the others branch past this, and do not step through.
                         elements.values = self.first_of(elements.values, real, missing)
                         found.values = self.first_of([first + it for it in positions], real, -1)
-                    self.store(place, row, k, (values, indices), elements.values, found.values)
+                    self.store(window, row, k, (values, indices), elements.values, found.values)
 
     def cases(self, condition: Boolean) -> Iterator[Boolean]:
         """The condition itself, or each of its values in its own copy of the loop's body."""
@@ -96,11 +98,11 @@ class ShortRows(TiledKernel):
                 yield Boolean(case)
 
     def keep_range(
-        self, tile: Tile, place: Place, ranges: Ranges, first_row: Int32, skew: Skew
+        self, tile: Tile, window: Window, ranges: Ranges, first_row: Int32, skew: Skew
     ) -> Extent:
         row = first_row + divide(lane_index(), self.spec.lanes)[0]
         moves = ranges.starts != 0
-        first, length = place.extent(ranges, row)
+        first, length = window.extent(ranges, row)
         n = Int32(ranges.n)
         with when(moves):
             tile.move_to_front(row, first + skew, length, n)
@@ -109,9 +111,9 @@ class ShortRows(TiledKernel):
         return Extent(skew, first, length)
 
     def winners(
-        self, tile: Tile, place: Place, first_row: Int32, skew: Skew, n: Int32, k: Int32
+        self, tile: Tile, window: Window, first_row: Int32, skew: Skew, n: Int32, k: Int32
     ) -> tuple[list[Int32], list[Int32]]:
-        """This lane's share of its row's winners, best first: their bits and their indices."""
+        """This lane's slice of its row's winners, best first: their bits and their indices."""
         return Tournament(self.spec, self.fmt).select(tile, first_row, skew, length=n)
 
     def with_softmax(self, elements: list[Int32], k: Int32, softmax: Int32) -> list[Int32]:

@@ -35,7 +35,7 @@ def _gathered(words: list[Int32], byte: Int32, fmt: Format) -> list[Int32]:
 
 
 def _transposed(words: list[Int32]) -> list[Int32]:
-    """Within each byte, bit i of word j changes places with bit j of word i."""
+    """Within each byte, bit i of word j is swapped with bit j of word i."""
     for distance, low in ((4, 0x0F0F0F0F), (2, 0x33333333), (1, 0x55555555)):
         for j in (j for j in range(8) if not j & distance):
             a, b = words[j], words[j + distance]
@@ -61,7 +61,7 @@ def low_ones(count: Int32) -> Int32:
 
 
 def first_ones(mask: Int32, count: Int32) -> Int32:
-    """Keeps the first `count` marked elements. It bisects for the place to cut."""
+    """Keeps the first `count` marked elements. It bisects for the last of them."""
     kept = Int32(0)
     for step in (16, 8, 4, 2, 1):
         wider = (kept << step) + ((1 << step) - 1)

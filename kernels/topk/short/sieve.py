@@ -23,7 +23,7 @@ from kernels.primitives.warp.comparators import WarpOps
 from kernels.primitives.warp.networks import LaneTopK
 from kernels.primitives.warp.repair import repair_order
 from kernels.primitives.warp.tile import Skew, Tile
-from kernels.primitives.warp.tiled import Place
+from kernels.primitives.warp.tiled import Window
 from kernels.topk.short.kernel import ShortRows
 from kernels.topk.short.planes import PLANE, ones
 from kernels.topk.short.sifting import Sieve
@@ -50,7 +50,7 @@ class SievedRows(ShortRows):
         return max(super().head_bytes(), WARP * self.slots * HALF_WORD.size)
 
     def winners(
-        self, tile: Tile, place: Place, first_row: Int32, skew: Skew, n: Int32, k: Int32
+        self, tile: Tile, window: Window, first_row: Int32, skew: Skew, n: Int32, k: Int32
     ) -> tuple[list[Int32], list[Int32]]:
         spec = self.spec
         row = divide(lane_index(), self.spec.lanes)[0]
@@ -60,13 +60,13 @@ class SievedRows(ShortRows):
         real = sieve.between(-first_index, n - first_index, is_skew=True)
         sifted = sieve.sift(real, n, k, room=spec.k)
 
-        labels = RowList(place.staging.of(HALF_WORD).at(row), self.turn_rows)
+        labels = RowList(window.staging.of(HALF_WORD).at(row), self.batch_rows)
         self.list_survivors(sieve, sifted.survivors, labels, _FIRST_LABEL - first_index)
         elements, mine = self.share_evenly(tile, row * spec.n + skew, labels, sifted.count)
 
         if self.fmt.size == 2:
             return self.sort_narrow(elements, mine)
-        compact = RowList(tile.layout.memory.of(WORD).at(row), self.turn_rows)
+        compact = RowList(tile.layout.memory.of(WORD).at(row), self.batch_rows)
         elements, entries = self.sort_wide(elements, compact)
         return elements, [_FIRST_LABEL - labels.at(entry).get() for entry in entries]
 
@@ -85,7 +85,7 @@ class SievedRows(ShortRows):
     def list_survivors(
         self, sieve: Sieve, masks: list[Int32], labels: RowList, first_label: Int32
     ) -> None:
-        """Writes the labels in the order of their indices. Each mask's part fills from its end."""
+        """Writes the labels in the order of their indices. Each mask's are written backward."""
         before = sieve.before_in_row(ones(*masks))
         waiting = [Var(mask) for mask in masks]
         ends = [Var(before + ones(*masks[: i + 1])) for i in range(len(masks))]

@@ -84,8 +84,8 @@ class Sieve:
         ahead = _Growing(len(real))
         needed, count, byte = Var(k), Var(n), Var(Int32(fmt.size - 1))
         inverse = Var(Int32(-1))  # A zero is the better bit in the sign, and in negative numbers.
-        crowded, key = Var(any_lane(n > room)), Var(Int32(INT_MIN >> fmt.low_bits))
-        with repeat(lambda: crowded.value & (byte.value >= 0)):
+        too_many, key = Var(any_lane(n > room)), Var(Int32(INT_MIN >> fmt.low_bits))
+        with repeat(lambda: too_many.value & (byte.value >= 0)):
             first_slot = first_row * self.tile.capacity + lane_index() * self.segment
             digit = Int32(255)
             words = self.tile.read(first_slot, self.segment)
@@ -101,11 +101,11 @@ class Sieve:
                     inverse.value = choose(byte.value == fmt.size - 1, too_few, inverse.value)
             key.value += digit << (8 * byte.value)
             count.value = k - needed.value + self.row_sum(ones(*tied.values))
-            crowded.value, byte.value = any_lane(count.value > room), byte.value - 1
-        with when(crowded.value):
+            too_many.value, byte.value = any_lane(count.value > room), byte.value - 1
+        with when(too_many.value):
             tied.values, count.value = self.first_in_row(tied.values, needed.value), k
         return Sifted(
-            ahead.joined_with(tied.values), count.value, key.value, crowded.value, tied.values
+            ahead.joined_with(tied.values), count.value, key.value, too_many.value, tied.values
         )
 
     def first_in_row(self, masks: Masks, count: Int32) -> Masks:

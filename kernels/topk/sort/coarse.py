@@ -1,7 +1,7 @@
 """Float32 keys in fewer bits, spread over a row's own range so that few of them tie.
 
 The map never reverses two finite values. It is linear but for eight octaves of extra detail towards
-the row's lowest value, where the winners of a long row crowd.
+the row's lowest value, where the winners of a long row are densest.
 """
 
 import math

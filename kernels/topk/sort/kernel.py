@@ -1,4 +1,4 @@
-"""Sorts each row in one block, and writes its best k. The rows are x itself, or a cut's winners.
+"""Sorts each row in one block, and writes its best k. The rows are x, or unsorted winners.
 
     slot      0    1    2    3
     key       3    7    5    3
@@ -46,7 +46,7 @@ from kernels.topk.sort.network import Slots, sort
 
 Ranked = tuple[list[Int32], list[Int32]]  # The keys of a thread's adjacent ranks, and their slots.
 
-_MOST_PASSES = 3  # Of swaps: fewer would send ordinary rows the long way.
+_MOST_PASSES = 3  # Of swaps: fewer would sort ordinary rows three times.
 COARSE, LOW, HIGH, DONE = range(4)  # What a float32 row is sorted by next.
 
 
@@ -76,7 +76,7 @@ class Sort(Kernel):
     @cute.kernel(preprocess=False)
     def kernel(
         self,
-        x: Pointer,  # (rows, n), or a cut's winners in (rows, k). It may be `values`.
+        x: Pointer,  # (rows, n), or unsorted winners in (rows, k). It may be `values`.
         x_indices: Pointer,  # Those winners', or 0 for whole rows. It may be `indices`.
         starts: Pointer,  # (rows,), or 0
         lengths: Pointer,  # (rows,), or 0
@@ -130,7 +130,7 @@ class Sort(Kernel):
         return loaded.values
 
     def fetch_indices(self, given: View, count: Int32, shared: Shared) -> None:
-        """Starts them on their way to shared memory."""
+        """Starts to copy them to shared memory."""
         source = given.at(thread_index())
         target = shared.indices.at(thread_index())
         for steps in self.strides_below(count):
@@ -148,12 +148,12 @@ class Sort(Kernel):
         with when(count != self.slots):
             yield [(step, step < count - thread_index()) for step in self.strides]
 
-    def first_of(self, ranked: list[Any], count: Int32, otherwise: Any) -> list[Any]:
-        """This thread's ranks, with `otherwise` in place of those from `count` on."""
+    def first_of(self, ranked: list[Any], count: Int32, filler: Any) -> list[Any]:
+        """This thread's ranks, with `filler` instead of those from `count` on."""
         result = Vars(ranked)
         left = count - thread_index() * self.items
         with when(left < self.items):
-            result.values = [choose(i < left, it, otherwise) for i, it in enumerate(ranked)]
+            result.values = [choose(i < left, it, filler) for i, it in enumerate(ranked)]
         return result.values
 
     def sort_halves(self, elements: list[Int32], shared: Shared) -> Ranked:
@@ -169,18 +169,18 @@ class Sort(Kernel):
         words = Vars(self.labelled(coarse_keys(elements, shared.meeting), thread, self.threads))
         keys = Vars(words.values)
         slots = Vars(words.values)
-        turn = Var(Int32(COARSE))
-        with repeat(lambda: turn.value != DONE):  # A loop keeps one copy of the network.
+        stage = Var(Int32(COARSE))
+        with repeat(lambda: stage.value != DONE):  # A loop keeps one copy of the network.
             found = Vars([position_of(word, self.mask) for word in sort(words.values, exchange)])
             sync_block()
-            with when(turn.value == HIGH):
+            with when(stage.value == HIGH):
                 found.values = self.slots_at(found.values, slots.values, exchange)
             keys.values, slots.values = [shared.keys[it] for it in found.values], found.values
             words.values = self.labelled(keys.values, thread * self.items, 1)  # For HIGH.
-            turn.value = turn.value + 1
-            with when(turn.value == LOW):
-                turn.value = choose(self.repaired(keys, slots, shared), Int32(DONE), LOW)
-                with when(turn.value == LOW):
+            stage.value = stage.value + 1
+            with when(stage.value == LOW):
+                stage.value = choose(self.repaired(keys, slots, shared), Int32(DONE), LOW)
+                with when(stage.value == LOW):
                     lows = [(shared.keys.at(thread)[step] << 16) ^ INT_MIN for step in self.strides]
                     words.values = self.labelled(lows, thread, self.threads)
         return keys.values, slots.values
@@ -217,7 +217,7 @@ class Sort(Kernel):
             """Each of the two has its own word, so they need no barrier between them."""
             return shared.meeting.at_word(Int32(how == "add")).reduce((how, value))[0]
 
-        masked = partial(self.first_of, count=real, otherwise=-math.inf)
+        masked = partial(self.first_of, count=real, filler=-math.inf)
         return in_registers(elements, softmax, self.fmt, masked, across)
 
     def store(self, row: View, k: Int32, ranked: list[Int32], exchange: Slots) -> None:
@@ -225,7 +225,7 @@ class Sort(Kernel):
         thread = thread_index()
         exchange.adjacent()[0] = ranked
         sync_block()
-        found = [place.get() for place in exchange.strided()]
+        found = [slot.get() for slot in exchange.strided()]
         mine = row.at(thread).held()
         sync_block()
         for steps in self.strides_below(k):

@@ -2,7 +2,7 @@
 
     runs      | 9 7 4 | 8 7 1 |
     ahead       0 1 2   1 2 3        in the other run, by bisection
-    rank        0 2 4   1 3 5        that, plus the place in its own
+    rank        0 2 4   1 3 5        that, plus the slot in its own
 
 Why it is exact. Earlier runs hold earlier indices, so a tie in an earlier run is ahead and one in a
 later run is not. The order is then total, and every rank is written once.
@@ -39,7 +39,7 @@ class Merge(Kernel):
         smallest: Int32,
         missing: Int32,  # For a winner that a short range lacks. Until then, it ranks last.
         run_shift: Int32,  # A run has 2**run_shift winners, and at least a block's.
-        ways: Int32,  # This many adjacent runs become one: a power of two.
+        fan_in: Int32,  # This many adjacent runs become one: a power of two.
         blocks_per_row: Int32,
     ) -> None:
         row, block = divide(block_index(), blocks_per_row)
@@ -47,24 +47,24 @@ class Merge(Kernel):
         flip = smallest * self.fmt.signs
         source = View(x, item).row(row, k)
         given = View(x_indices, WORD).row(row, k)
-        places = [block * self.span + i + thread_index() for i in range(0, self.span, self.threads)]
-        winners = [(source.get(it, it < k), given.get(it, it < k)) for it in places]
+        slots = [block * self.span + i + thread_index() for i in range(0, self.span, self.threads)]
+        winners = [(source.get(it, it < k), given.get(it, it < k)) for it in slots]
         keys = [ordered(value ^ flip) for value, _ in winners]
 
         mine = block * self.span >> run_shift
         runs = (k - 1 >> run_shift) + 1
-        first = mine & -ways
-        ranks = Vars([place - (mine - first << run_shift) for place in places])
-        for other in loop(first, minimum(first + ways, runs)):
+        first = mine & -fan_in
+        ranks = Vars([slot - (mine - first << run_shift) for slot in slots])
+        for other in loop(first, minimum(first + fan_in, runs)):
             with when(other != mine):
                 start = other << run_shift
                 length = minimum(k - start, Int32(1) << run_shift)
                 ahead = count_ahead(source.at(start).held(), length, flip, keys, other < mine)
                 ranks.values = [a + b for a, b in zip(ranks.values, ahead, strict=True)]
 
-        for place, rank, (value, index) in zip(places, ranks.values, winners, strict=True):
-            View(values, item).row(row, k).set(rank, choose(index < 0, missing, value), place < k)
-            View(indices, WORD).row(row, k).set(rank, index, place < k)
+        for slot, rank, (value, index) in zip(slots, ranks.values, winners, strict=True):
+            View(values, item).row(row, k).set(rank, choose(index < 0, missing, value), slot < k)
+            View(indices, WORD).row(row, k).set(rank, index, slot < k)
 
 
 def count_ahead(

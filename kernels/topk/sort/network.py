@@ -100,8 +100,6 @@ def _merge_window(exchange: Slots, start: int, bits: range, level: int, ops: War
     for first in range(0, exchange.items, run):
         lower = forward[first : first + run // 2]
         upper = backward[first + run // 2 : first + run]
-        keys = [place.get() for place in (*lower, *(reversed(upper) if opens else upper))]
-        for place, key in zip(
-            lower + upper, networks.apply(steps, keys, ops.exchange), strict=True
-        ):
-            place[0] = key
+        keys = [slot.get() for slot in (*lower, *(reversed(upper) if opens else upper))]
+        for slot, key in zip(lower + upper, networks.apply(steps, keys, ops.exchange), strict=True):
+            slot[0] = key

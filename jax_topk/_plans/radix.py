@@ -33,7 +33,7 @@ def plan(problem: Problem, target: Target, rows: int) -> Plan | None:
     winners = replace(problem, wants_values=True, missing=last_nan(problem.smallest))
     found = _unsorted(winners, target, rows)
     return found and replace(
-        found, launches=[*found.launches, *sort.after_cut(problem, target, rows)]
+        found, launches=[*found.launches, *sort.after_radix(problem, target, rows)]
     )
 
 
@@ -45,7 +45,7 @@ def _unsorted(problem: Problem, target: Target, rows: int) -> Plan | None:
     if giant.pays(target, rows, problem.row_bytes, launch.cluster, passes, spread):
         return giant.plan(problem, target, rows)
     wants_cluster = settings.cluster > 2 and problem.n > 8 * _LEAST_PART
-    long_serves = problem.k <= MOST_IN_BLOCK and not problem.edge
+    long_serves = problem.k <= MOST_IN_BLOCK and not problem.mask
     return None if wants_cluster and long_serves and not target.has_clusters else by_teams
 
 
@@ -62,7 +62,7 @@ def _passes(problem: Problem, launch: Launch) -> float:
 def tuned(problem: Problem, target: Target, rows: int) -> Settings:
     cluster = target.wave_cluster(rows)
     more = {"cluster": cluster, "part_bytes": problem.row_bytes // cluster}
-    rule = target.settings("cut", rows, problem.row_bytes, problem.k, **more)
+    rule = target.settings("radix", rows, problem.row_bytes, problem.k, **more)
     return Settings(**{"cluster": cluster, "sample": 2048 * max(cluster, 4), **rule})
 
 
@@ -100,7 +100,7 @@ def with_settings(problem: Problem, target: Target, settings: Settings) -> Plan:
     shifts = range(tuned_shift, min(tuned_shift, _LEAST_SAMPLE_SHIFT + cluster // 8) - 1, -1)
     widths = (settings.threads >> halvings for halvings in range(3))
     kernels = [
-        target.manifest.only("cut_edge" if problem.edge else "cut", problem.bits, threads=it)
+        target.manifest.only("cut_edge" if problem.mask else "cut", problem.bits, threads=it)
         for it in widths
         if it >= _LEAST_THREADS
     ]
@@ -117,7 +117,7 @@ def with_settings(problem: Problem, target: Target, settings: Settings) -> Plan:
         part = ceil_div(n, cluster) + 2 * kernel["tile"]
         capacity = min(list_length(kernel, k, shift), part, room(kernel, target))
     arguments: Arguments = {
-        **problem.cut_arguments(),
+        **problem.radix_arguments(),
         "most_listed": k if capacity else 0,
         "team_shift": cluster.bit_length() - 1,
         "capacity": capacity - capacity % kernel["capacity_step"],

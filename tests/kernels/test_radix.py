@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jax_topk
-from jax_topk._plans import cut
+from jax_topk._plans import radix
 from jax_topk._reference import oracle
 from tests.support import inputs
 
@@ -21,11 +21,11 @@ def settings(kernels, monkeypatch):
     """Makes the planner use the given settings."""
 
     def force(*fields):
-        chosen = cut.Settings(*fields)
+        chosen = radix.Settings(*fields)
         monkeypatch.setattr(
-            cut, "plan", lambda problem, target, _: cut.with_settings(problem, target, chosen)
+            radix, "plan", lambda problem, target, _: radix.with_settings(problem, target, chosen)
         )
-        monkeypatch.setattr(cut, "_LEAST_PART", 1)
+        monkeypatch.setattr(radix, "_LEAST_PART", 1)
         jax.clear_caches()
 
     yield force
@@ -105,9 +105,9 @@ def test_any_k_with_softmax_both_ways(dtype, sorted, rows, n, k):
 
 
 def test_values_that_nothing_reads_are_not_written(monkeypatch):
-    asked, plan = [], cut.plan
+    asked, plan = [], radix.plan
     monkeypatch.setattr(
-        cut,
+        radix,
         "plan",
         lambda problem, *rest: asked.append(problem.wants_values) or plan(problem, *rest),
     )

@@ -1,7 +1,7 @@
-"""The edge of each short row's winners: a key, and the index up to which its ties win too.
+"""Each short row's mask threshold: a key, and the index up to which its ties win too.
 
-    row     5 2 7 5 6 5        k = 4
-    edge    key 5, index 3     so the mask is  x . x x x .
+    row         5 2 7 5 6 5        k = 4
+    threshold   key 5, index 3     so the mask is  x . x x x .
 
 The sieve of sifting.py runs until just k elements survive. It sorts nothing, so k may differ from
 row to row, and a range only leaves some elements out from the start.
@@ -25,7 +25,7 @@ from kernels.topk.short.planes import PLANE
 from kernels.topk.short.sifting import Masks, Sieve
 
 
-class Edges(TiledKernel):
+class ShortMasks(TiledKernel):
     pads = False
 
     def facts(self) -> dict[str, Any]:
@@ -38,7 +38,7 @@ class Edges(TiledKernel):
         starts: Pointer,  # (rows,), or 0
         lengths: Pointer,  # (rows,), or 0
         ks: Pointer,  # (rows,): each row's own k, from 0 to n; or 0
-        edges: Pointer,  # (rows, 2)
+        thresholds: Pointer,  # (rows, 2)
         rows: Int64,
         n: Int32,
         k: Int32,
@@ -46,16 +46,18 @@ class Edges(TiledKernel):
     ) -> None:
         ranges = Ranges(starts, lengths, Int64(n))
         flip = smallest * self.fmt.signs
-        for tile, place in self.my_tile(rows):
-            source = View(x, element(self.fmt)).row(place.first_row, n)
-            skew = tile.fill(source, place.rows, n, flip, place.first_row + self.tile_rows >= rows)
+        for tile, window in self.my_tile(rows):
+            source = View(x, element(self.fmt)).row(window.first_row, n)
+            skew = tile.fill(
+                source, window.rows, n, flip, window.first_row + self.tile_rows >= rows
+            )
             sieve = Sieve(tile, self.spec.lanes)
             first_index = self.lane_in_row() * self.segment - skew
-            for first_row in self.turns(place):
+            for first_row in self.batches(window):
                 in_tile = first_row + divide(lane_index(), self.spec.lanes)[0]
-                row = place.first_row + Int64(in_tile)
-                first, length = place.extent(ranges, in_tile)
-                exists = in_tile < place.rows
+                row = window.first_row + Int64(in_tile)
+                first, length = window.extent(ranges, in_tile)
+                exists = in_tile < window.rows
                 mine = minimum(View(ks, WORD).get(row, exists & (ks != 0), k), length)
 
                 start = minimum(first, n) - first_index
@@ -64,8 +66,8 @@ class Edges(TiledKernel):
                 last = Var(Int32(INT_MAX))
                 with when(sifted.drops_ties):
                     last.value = self.last_of(sifted.ties, first_index)
-                edge = [sifted.key, last.value]
-                View(edges, words(2)).set(row, edge, exists & (self.lane_in_row() == 0))
+                threshold = [sifted.key, last.value]
+                View(thresholds, words(2)).set(row, threshold, exists & (self.lane_in_row() == 0))
 
     def last_of(self, masks: Masks, first_index: Int32) -> Int32:
         """The index of the row's last marked element, or -1."""
