@@ -59,9 +59,8 @@ def _on_kernels(
     planner = partial(_plans.mask_thresholds, problem)
     result = Column("thresholds", 2, jnp.int32)
     (thresholds,) = launch(planner, [result], x=ranked, ks=ks, **given)
-    return [
-        masks.Rows.of(x, options.smallest, **given).up_to(thresholds[..., :1], thresholds[..., 1:])
-    ]
+    key, last_tie = thresholds[..., :1], thresholds[..., 1:]
+    return [masks.Rows.of(x, options.smallest, **given).up_to(key, last_tie)]
 
 
 operation = Operation("jax_topk_mask", _result, _plainly, _on_kernels)

@@ -16,7 +16,7 @@ from kernels.nearest.pool import NO_KEY, cost_of, index_of, key_of
 from kernels.nearest.rows import Matrix, Subwarp, add_terms
 from kernels.nearest.search import BEFORE_ALL, Query, Search, rank_of
 from kernels.primitives.dsl import ptx
-from kernels.primitives.dsl.flow import Var, Vars, choose, loop, repeat, when
+from kernels.primitives.dsl.flow import Var, choose, loop, repeat, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.scalar import maximum, minimum
 from kernels.primitives.warp.collective import any_lane, reduce_run
@@ -30,18 +30,18 @@ class Best:
     """The least keys so far, ascending. Those that are still `first_limit` stand for no winner."""
 
     def __init__(self, first_limit: Int64, k: Int32) -> None:
-        self.keys, self.k = Vars([first_limit] * _MOST_K), k
+        self.keys, self.k = Var([first_limit] * _MOST_K), k
 
     def insert(self, key: Int64) -> None:
         kept = []
-        for old in self.keys.values:
+        for old in self.keys.value:
             kept.append(minimum(old, key))
             key = maximum(old, key)
-        self.keys.values = kept
+        self.keys.value = kept
 
     @property
     def limit(self) -> Int64:
-        limit, *others = self.keys.values
+        limit, *others = self.keys.value
         for rank, key in enumerate(others, 1):
             limit = choose(rank < self.k, key, limit)
         return limit
@@ -101,7 +101,7 @@ class Closest(Kernel):
             rank.value, visits.value = self._next(query, lanes, rank.value), visits.value + 1
         writes = exists & (lanes.lane == 0)
         query.flag(is_open(), writes)
-        for place, key in enumerate(best.keys.values):
+        for place, key in enumerate(best.keys.value):
             with when(writes & (place < k)):
                 query.write(place, choose(key < first_limit, key, NO_KEY))
 

@@ -21,7 +21,7 @@ from cutlass import Float32, Int32, Int64, cute
 from kernels.encoding import CHUNK_BYTES, QUAD
 from kernels.nearest.bounds import NAN, floats
 from kernels.primitives.dsl import ptx
-from kernels.primitives.dsl.flow import Vars, loop, when
+from kernels.primitives.dsl.flow import Var, loop, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.scalar import block_index, divide, minimum, thread_index
@@ -130,7 +130,7 @@ class Minima(Kernel):
 
         output = View(least, FLOAT).row(which, Int64(count) * Int64(groups))
         for band in loop(first_band, end_band):
-            minima = [Vars([Float32(NAN)] * QUAD) for _ in rows]
+            minima = [Var([Float32(NAN)] * QUAD) for _ in rows]
             for turn in loop(band * band_turns, (band + 1) * band_turns):
                 ptx.wait_for_copies()
                 sync_block()  # This turn's stage is full, and nobody still reads the other.
@@ -139,10 +139,10 @@ class Minima(Kernel):
                 for step in range(_STEPS) if self.unrolled else loop(0, _STEPS):
                     bounds = self.bounds(held, self._step(stages, turn, step))
                     for best, new in zip(minima, bounds, strict=True):
-                        best.values = list(map(ptx.lower_number, best.values, new))
+                        best.value = list(map(ptx.lower_number, best.value, new))
             for row, best in zip(rows, minima, strict=True):
                 quads = output.row(row, groups).of(floats(QUAD))
-                quads.set(band * ACROSS + across, best.values, row < count)
+                quads.set(band * ACROSS + across, best.value, row < count)
 
     def _stage(self, stages: tuple[View, View], turn: Int32) -> tuple[list[View], View]:
         """A turn's planes and its terms, each with a slot for each step and group."""

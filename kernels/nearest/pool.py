@@ -14,7 +14,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 from kernels.encoding import QUAD, ordered
 from kernels.primitives.block.reduce import Meeting
 from kernels.primitives.dsl import ptx
-from kernels.primitives.dsl.flow import Var, Vars, branches, choose, loop, repeat, when
+from kernels.primitives.dsl.flow import Var, branches, choose, loop, repeat, when
 from kernels.primitives.dsl.scalar import count, minimum, thread_index
 from kernels.primitives.dsl.views import View, record
 from kernels.primitives.warp.collective import WARP, count_upto, shuffle_from, sync_block
@@ -94,13 +94,13 @@ class Pool:
         sync_block()
         places = [first + thread_index() for first in range(0, self._most_ranked, self.threads)]
         mine = [self.keys.get(it, it < size) for it in places]
-        ranks = Vars([Int32(0)] * len(places))
+        ranks = Var([Int32(0)] * len(places))
         for first in loop(0, choose(thread_index() < size, size, 0), QUAD):
             others = self.keys.at(first).of(record([Int64(0)] * QUAD))[0]
-            pairs = zip(mine, ranks.values, strict=True)
-            ranks.values = [count((it < key for it in others), rank) for key, rank in pairs]
+            pairs = zip(mine, ranks.value, strict=True)
+            ranks.value = [count((it < key for it in others), rank) for key, rank in pairs]
         sync_block()
-        for place, key, rank in zip(places, mine, ranks.values, strict=True):
+        for place, key, rank in zip(places, mine, ranks.value, strict=True):
             self.keys.set(rank, key, place < size)
         sync_block()
 

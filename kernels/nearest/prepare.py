@@ -17,7 +17,7 @@ from kernels.nearest.bounds import MOST_QUERY, MOST_VECTOR, NAN, UNDERFLOW, Line
 from kernels.nearest.rows import Matrix, Subwarp, first_of_chunk, is_allowed, unpack
 from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.floats import reciprocal
-from kernels.primitives.dsl.flow import Var, Vars, choose, loop, when
+from kernels.primitives.dsl.flow import Var, choose, loop, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.scalar import count, divide
 from kernels.primitives.dsl.views import View, raw, words
@@ -78,7 +78,7 @@ class Prepare(Kernel):
         scale = choose(is_tame, scale, 1.0)
 
         # The squared loss; and for queries, their product with the centre and its squared length.
-        sums = Vars([Float32(0)] * 3)
+        sums = Var([Float32(0)] * 3)
         with when(copy != 0):
             output = View(copy, raw(FLOATS[self.spec.rounded] // 8)).row(number, width)
             inverse = (0x7F000000 - scale.bitcast(Int32)).bitcast(Float32)  # Exact.
@@ -86,16 +86,16 @@ class Prepare(Kernel):
                 wanted = [(a - b) * inverse for a, b in zip(elements, centres, strict=True)]
                 kept = self._write(output.at(column), wanted)
                 lost = [a - b for a, b in zip(wanted, kept, strict=True)]
-                loss, along, centre_square = sums.values
-                sums.values = _dot(lost, lost, loss), along, centre_square
+                loss, along, centre_square = sums.value
+                sums.value = _dot(lost, lost, loss), along, centre_square
                 with when(by_centre > 0.0):
-                    loss, along, centre_square = sums.values
+                    loss, along, centre_square = sums.value
                     along = _dot(kept, centres, along)
-                    sums.values = loss, along, _dot(centres, centres, centre_square)
+                    sums.value = loss, along, _dot(centres, centres, centre_square)
             zeros_from = choose(is_tame, (d + per_chunk - 1) & -per_chunk, 0) + lanes.lane
             for column in loop(zeros_from, choose(in_grid, width, 0), lanes.size):
                 output[column] = Int32(0)
-        loss = lanes.sum(sums.values[0]) * scale * scale
+        loss = lanes.sum(sums.value[0]) * scale * scale
         reach_squared = by_square * square + by_loss * loss + UNDERFLOW
 
         writes = in_grid & (lanes.lane == 0)
@@ -103,7 +103,7 @@ class Prepare(Kernel):
             bias = bias_of(square, reach_squared, is_l2 != 0, exists)
             View(terms, floats(2)).set(number, [bias, scale], writes)
         with when(for_queries != 0):
-            along, centre_square = map(lanes.sum, sums.values[1:])
+            along, centre_square = map(lanes.sum, sums.value[1:])
             # Vectors that are not centred add query · centre to each product, and its rounding.
             excess = by_centre * length * ptx.square_root(centre_square) - along * scale
             for_l2 = Line(scale, Float32(0.5), (reach_squared - square) * 0.5 + excess, Float32(0))

@@ -27,7 +27,7 @@ from kernels.nearest import WgmmaSpec
 from kernels.nearest.bounds import ALWAYS, UNDERFLOW, bias_of, floats
 from kernels.nearest.rows import add_terms, first_of_chunk, is_allowed, unpack
 from kernels.primitives.dsl import ptx
-from kernels.primitives.dsl.flow import Var, Vars, branches, choose, loop, when
+from kernels.primitives.dsl.flow import Var, branches, choose, loop, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.scalar import blend, block_index, divide, minimum, thread_index
@@ -256,12 +256,12 @@ class Wgmma(Kernel):
             exist = [is_allowed(allowed, tile.cloud, sizes.n, it, it < sizes.n) for it in indices]
             origin = View(centre, BYTE).row(tile.cloud, sizes.row_bytes).of(CHUNK)
             chunks = choose(centre != 0, divide(sizes.row_bytes, CHUNK_BYTES)[0], 0)
-            squares = Vars([Float32(0)] * len(rows))
+            squares = Var([Float32(0)] * len(rows))
             for step in loop(0, sizes.steps):
                 columns = [step * _BOX_CHUNKS + chunk for chunk in range(_BOX_CHUNKS)]
                 centres = [origin.get(it, it < chunks, 0) for it in columns]
                 stage = shared.full.wait(use.value).of(CHUNK).at(QUERIES * _BOX_CHUNKS)
-                totals = squares.values
+                totals = squares.value
                 for chunk, (i, row) in product(range(_BOX_CHUNKS), enumerate(rows)):
                     place = stage.at(thread * _BOX_CHUNKS + ((thread & 7) ^ chunk))
                     words = place.get(
@@ -269,12 +269,12 @@ class Wgmma(Kernel):
                     )
                     mine, theirs = (unpack(it, self.spec.dtype) for it in (words, centres[chunk]))
                     totals[i] = add_terms(True, mine, theirs, totals[i])
-                squares.values = totals
+                squares.value = totals
                 sync_warp()
                 shared.empty.barrier(use.value).arrive(lane_index() == 0)
                 use.value = use.value + 1
             terms = shared.terms.buffer(tile.number).of(floats(2))
-            for row, square, exists in zip(rows, squares.values, exist, strict=True):
+            for row, square, exists in zip(rows, squares.value, exist, strict=True):
                 bias = bias_of(square, by_square * square + UNDERFLOW, is_l2, exists)
                 terms.set(row, [bias, Float32(1)], row < VECTORS)
             shared.terms.barrier(tile.number).arrive(Boolean(True))
@@ -291,7 +291,7 @@ class Wgmma(Kernel):
         lane, group = lane_index(), self.spec.group
         groups, _ = divide(sizes.padded, group)
         lead = choose(has_partner, minimum(sizes.steps, _LEAD), 0)
-        sums, use = Vars([Float32(0)] * (VECTORS // 2)), Var(Int32(0))
+        sums, use = Var([Float32(0)] * (VECTORS // 2)), Var(Int32(0))
         hopper.signal(Int32(1), role == 1)  # The first multiplier starts.
         for tile in sizes.tiles():
             first = tile.first_query + divide(thread_index(), WARP)[0] * 16 + divide(lane, 4)[0]
@@ -302,12 +302,12 @@ class Wgmma(Kernel):
             for step in loop(0, sizes.steps):
                 stage = shared.full.wait(use.value).address
                 sides = stage + role * (_HALF * BOX_BYTES), stage + QUERIES * BOX_BYTES
-                sums.values = hopper.start_product(self.spec.dtype, sums.values, *sides, step > 0)
+                sums.value = hopper.start_product(self.spec.dtype, sums.value, *sides, step > 0)
                 hopper.signal(2 - role, step + 1 == lead)
                 hopper.wait_for_products(1)  # The stage before this one has been read.
                 shared.empty.barrier(use.value - 1).arrive((step > 0) & (lane == 0))
                 use.value = use.value + 1
-            products = hopper.wait_for_products(0, sums.values)
+            products = hopper.wait_for_products(0, sums.value)
             shared.empty.barrier(use.value - 1).arrive(lane == 0)
 
             terms = shared.terms.wait(tile.number).of(floats(4))

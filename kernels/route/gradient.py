@@ -18,7 +18,7 @@ from cutlass import Float32, Int32, Int64, cute
 from kernels.encoding import Format
 from kernels.primitives.block.patch import Geometry, PatchKernel
 from kernels.primitives.dsl import floats
-from kernels.primitives.dsl.flow import Var, Vars, choose, loop, when
+from kernels.primitives.dsl.flow import Var, choose, loop, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.scalar import below, block_index
 from kernels.primitives.dsl.views import FLOAT, WORD, View, element
@@ -66,17 +66,15 @@ class SparseGradient(PatchKernel):
         with self.patch(gradient, inputs, geometry) as winners:
             incoming, logits = ([word.bitcast(Float32) for word in it] for it in winners.loaded[1:])
             no_total = Total(Float32(0), Float32(1))
-            probabilities = scores.probabilities(
-                logits, winners.real, score, normalize != 0, no_total, across
-            )
-            pulls = [g * p * scale for g, p in zip(incoming, probabilities, strict=True)]
+            ps = scores.probabilities(logits, winners.real, score, normalize != 0, no_total, across)
+            pulls = [g * p * scale for g, p in zip(incoming, ps, strict=True)]
             drag = scores.tree_sum(pulls, across) * Float32(normalize)
-            results = Vars([pull - p * drag for pull, p in zip(pulls, probabilities, strict=True)])
+            results = Var([pull - p * drag for pull, p in zip(pulls, ps, strict=True)])
             for name in scores.each_score(score):
-                pairs = zip(results.values, logits, strict=True)
-                results.values = [value * scores.slope(name, logit) for value, logit in pairs]
+                pairs = zip(results.value, logits, strict=True)
+                results.value = [value * scores.slope(name, logit) for value, logit in pairs]
             for name in floats.if_softmax(dtype, self.fmt):
-                winners.elements.values = [floats.from_float(it, name) for it in results.values]
+                winners.elements.value = [floats.from_float(it, name) for it in results.value]
 
 
 class DenseGradient(Kernel):

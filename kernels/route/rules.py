@@ -9,7 +9,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from kernels.encoding import INT_MIN, ordered
 from kernels.primitives.dsl import floats
-from kernels.primitives.dsl.flow import Var, Vars, choose, steps, when
+from kernels.primitives.dsl.flow import Var, choose, steps, when
 from kernels.primitives.dsl.ptx import lower_or_nan, times, touch
 from kernels.primitives.dsl.scalar import count
 from kernels.primitives.dsl.views import HALF_WORD, WORD, View
@@ -71,28 +71,28 @@ class Rules(NamedTuple):
         self, logits: Sequence[Float32], across: Across
     ) -> tuple[list[Float32], Total]:
         """The softmax if it ranks, or else the logits. The total is set if anything needs it."""
-        result, total = Vars(logits), Vars([Float32(0)] * 2)
+        result, total = Var(logits), Var(Total(Float32(0), Float32(0)))
         with when(self.needs_softmax):
-            powers, found = scores.softmax_terms(result.values, across)
-            total.values = found
-            pairs = zip(result.values, powers, strict=True)
-            result.values = [
+            powers, found = scores.softmax_terms(result.value, across)
+            total.value = found
+            pairs = zip(result.value, powers, strict=True)
+            result.value = [
                 choose(self.by_logits != 0, a, times(b, found.inverse)) for a, b in pairs
             ]
-        return result.values, Total(*total.values)
+        return result.value, total.value
 
     def ranking(self, values: Sequence[Float32], biases: Sequence[Float32]) -> list[Float32]:
         """Score + bias, or the logits if they rank. A softmax must have been taken already."""
-        result = Vars(values)
+        result = Var(values)
         with when(self.by_logits == 0):
             for name, function in (
                 ("sigmoid", scores.sigmoid),
                 ("sqrt_softplus", scores.sqrt_softplus),
             ):
                 with when(self.score == SCORES[name]):
-                    result.values = [function(logit) for logit in result.values]
-            result.values = [a + b for a, b in zip(result.values, biases, strict=True)]
-        return result.values
+                    result.value = [function(logit) for logit in result.value]
+            result.value = [a + b for a, b in zip(result.value, biases, strict=True)]
+        return result.value
 
     def is_kept(self, ranking: Sequence[Float32], lanes: int) -> Boolean:
         """Whether this lane's group can win. A token has `lanes` lanes, and unused slots -inf."""
@@ -139,17 +139,17 @@ class Rules(NamedTuple):
 
     def _group_value(self, ranking: Sequence[Float32]) -> Float32:
         """The sum of the group's best one or two."""
-        best = Vars(reduce(_with_value, ranking, _no_best()))
+        best = Var(reduce(_with_value, ranking, _no_best()))
         for step in steps(self.group_shift):
-            first, second = best.values
+            first, second = best.value
             their_first, their_second = (
                 shuffle_xor(it, Int32(1) << step) for it in (first, second)
             )
-            best.values = (
+            best.value = (
                 fmax(first, their_first),
                 fmax(lower_or_nan(first, their_first), fmax(second, their_second)),
             )
-        return self._sum(*best.values)
+        return self._sum(*best.value)
 
     def weights(
         self, chosen: Sequence[Float32], real: Sequence[Boolean], total: Total, across: Across

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Float32, Int32, Uint32, cute
 
 from kernels.primitives.dsl.floats import exp, reciprocal
-from kernels.primitives.dsl.flow import Vars, choose, when
+from kernels.primitives.dsl.flow import Var, choose, when
 from kernels.primitives.dsl.ptx import fma, square_root, times
 from kernels.primitives.warp.collective import Combine
 from kernels.route import SCORES
@@ -119,11 +119,11 @@ def softmax_terms(
     """
     peak = across(reduce(fmax, logits, Float32(-math.inf)), fmax)
     powers = [exp(logit - peak) for logit in logits]
-    units = Vars(_as_integers(_fours(powers)))
+    units = Var(_as_integers(_fours(powers)))
     if group_size is not None:
         with when(group_size & 3 != 0):
-            units.values = _as_integers(_fours_of_groups(powers, group_size))
-    coarse, fine = units.values
+            units.value = _as_integers(_fours_of_groups(powers, group_size))
+    coarse, fine = units.value
     coarse = Uint32(across(coarse, operator.add))
     fine = across(fine, operator.add)
     total = fma(Float32(fine), _FINE, times(Float32(coarse), _COARSE))
@@ -170,14 +170,14 @@ def probabilities(
     """The weights of the chosen logits, before the scale. Those that are not `real` get zero."""
     pairs = list(zip(real, chosen, strict=True))
     peak = across(reduce(fmax, (choose(ok, logit, -math.inf) for ok, logit in pairs)), fmax)
-    lifted = Vars(chosen)
+    lifted = Var(chosen)
     is_softmax = score == SCORES["softmax"]
     for name in each_score(score):
         if name == "softmax":
             offset = choose(normalize, peak, total.peak)
         else:
             offset = choose(normalize & (peak < 0), peak, 0.0)
-        lifted.values = [choose(ok, _lifted(name, logit, offset), 0.0) for ok, logit in pairs]
+        lifted.value = [choose(ok, _lifted(name, logit, offset), 0.0) for ok, logit in pairs]
     unnormalized = choose(is_softmax, total.inverse, 1.0)
-    factor = choose(normalize, reciprocal(tree_sum(lifted.values, across)), unnormalized)
-    return [times(value, factor) for value in lifted.values]
+    factor = choose(normalize, reciprocal(tree_sum(lifted.value, across)), unnormalized)
+    return [times(value, factor) for value in lifted.value]

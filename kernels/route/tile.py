@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from kernels.encoding import LOWEST_BITS, QUAD, Format
-from kernels.primitives.dsl.flow import Vars, choose, loop, when
+from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
 from kernels.primitives.dsl.kernel import Pointer
 from kernels.primitives.dsl.ptx import times, touch
 from kernels.primitives.dsl.scalar import divide, maximum, minimum, permute
@@ -119,7 +119,7 @@ class TileRouter(TiledKernel):
         adjacent = n if self.lane_holds_groups else group_size
         layout = ExpertLayout(self.segment, n == self.spec.n, adjacent, rules)
         touch(bias)  # A fit may have no use for it.
-        for tile, window in self.my_tile(rows):
+        with self.my_tile(rows) as (tile, window):
             biases = partial(self.load_biases, View(bias, WORD), layout, ~rules.ranks_softmax)
             early = biases() if self.fit else None  # Only a fit has the registers to load ahead.
             loaded = self.load_logits(window, source, n, layout)
@@ -156,11 +156,11 @@ class TileRouter(TiledKernel):
         rules: Rules,
     ) -> list[Float32]:
         """They are the winners themselves if the logits rank, and are otherwise read again."""
-        picked = Vars([winner.bitcast(Float32) for winner in winners])
+        picked = Var([winner.bitcast(Float32) for winner in winners])
         with when(rules.by_logits == 0):
             pairs = zip(experts, ranks.stored, strict=True)
-            picked.values = [source.one(ranks.token * Int64(n) + Int64(it), ok) for it, ok in pairs]
-        return picked.values
+            picked.value = [source.one(ranks.token * Int64(n) + Int64(it), ok) for it, ok in pairs]
+        return picked.value
 
     def my_quads(self) -> list[tuple[Int32, Int32]]:
         """The row and the slot of each quad that this lane loads. Lanes take adjacent ones."""
@@ -184,11 +184,11 @@ class TileRouter(TiledKernel):
 
     def load_biases(self, bias: View, layout: ExpertLayout, wanted: Boolean) -> list[Float32]:
         period = math.lcm(WARP, self.spec.n // QUAD) // WARP
-        loaded = Vars([Int32(0)] * QUAD * period)
+        loaded = Var([Int32(0)] * QUAD * period)
         with when(wanted & (layout.rules.by_logits == 0) & (bias.address != 0)):
             quads = [(layout.expert(it), layout.left(it)) for _, it in self.my_quads()[:period]]
-            loaded.values = _load_quads(bias, quads, layout.in_quads)
-        return [word.bitcast(Float32) for word in islice(cycle(loaded.values), self.segment)]
+            loaded.value = _load_quads(bias, quads, layout.in_quads)
+        return [word.bitcast(Float32) for word in islice(cycle(loaded.value), self.segment)]
 
     def load_logits(
         self, window: Window, source: Logits, n: Int32, layout: ExpertLayout
@@ -197,11 +197,11 @@ class TileRouter(TiledKernel):
 
         def load(item: Item) -> list[Int32]:
             rows = View(source.address, item).row(window.first_row, n)
-            loaded = Vars([Int32(0)] * (self.segment * item.size // WORD.size))
+            loaded = Var([Int32(0)] * (self.segment * item.size // WORD.size))
             with when(whole):
                 mine = rows.of(words(item.size)).at(lane_index())
-                loaded.values = [it for i in range(self.segment // QUAD) for it in mine[WARP * i]]
-            with when(~whole):
+                loaded.value = [it for i in range(self.segment // QUAD) for it in mine[WARP * i]]
+            with otherwise():
                 quads = [
                     (
                         row * n + layout.expert(slot),
@@ -209,17 +209,17 @@ class TileRouter(TiledKernel):
                     )
                     for row, slot in self.my_quads()
                 ]
-                loaded.values = _load_quads(rows, quads, layout.in_quads)
-            return loaded.values
+                loaded.value = _load_quads(rows, quads, layout.in_quads)
+            return loaded.value
 
-        logits = Vars([Float32(0)] * self.segment)
+        logits = Var([Float32(0)] * self.segment)
         with when(source.is_wide):
-            logits.values = [word.bitcast(Float32) for word in load(WORD)]
-        with when(~source.is_wide):
+            logits.value = [word.bitcast(Float32) for word in load(WORD)]
+        with otherwise():
             pairs = load(HALF_WORD)
             for name in source.each_half_dtype():
-                logits.values = unpacked(pairs, name)
-        return logits.values
+                logits.value = unpacked(pairs, name)
+        return logits.value
 
     def fill(self, tile: Tile, ranking: list[Float32], layout: ExpertLayout) -> None:
         """From this lane's quads. Unused slots get the lowest value, and lose every tie."""
@@ -241,25 +241,25 @@ class TileRouter(TiledKernel):
         self, tile: Tile, bias: View, layout: ExpertLayout, across: Across, group_size: Int32
     ) -> Total:
         """If it ranks, score + bias then replaces the logits in the tile."""
-        total = Vars([Float32(0)] * 2)
+        total = Var(Total(Float32(0), Float32(0)))
         with when(layout.rules.needs_softmax):
-            logits = Vars(_read_quads(self.my_segment(tile)))
+            logits = Var(_read_quads(self.my_segment(tile)))
             with when(~layout.is_full):
                 left = self.in_segment(layout)
-                found = enumerate(logits.values)
-                logits.values = [choose(i < left, it, -math.inf) for i, it in found]
+                found = enumerate(logits.value)
+                logits.value = [choose(i < left, it, -math.inf) for i, it in found]
             in_lane = None
             if self.lane_holds_groups:
                 in_lane = choose(layout.rules.groups > 1, group_size, QUAD)
-            powers, total.values = softmax_terms(logits.values, across, in_lane)
+            powers, total.value = softmax_terms(logits.value, across, in_lane)
             with when(layout.rules.ranks_softmax):
-                inverse = Total(*total.values).inverse
+                inverse = total.value.inverse
                 _store_quads(self.my_segment(tile), [times(it, inverse) for it in powers])
                 sync_warp()
                 biases = self.load_biases(bias, layout, Boolean(True))
                 scores = _read_quads(self.quads_in(tile))
                 self.fill(tile, list(map(operator.add, scores, biases)), layout)
-        return Total(*total.values)
+        return total.value
 
     def drop_groups(self, tile: Tile, rules: Rules, group_size: Int32) -> None:
         with when(rules.kept_groups < rules.groups):
@@ -278,16 +278,16 @@ class TileRouter(TiledKernel):
 def _load_quads(source: View, quads: list[tuple[Int32, Int32]], aligned: Boolean) -> list[Int32]:
     """The packed words of each (offset, how many exist from there). The others are zero."""
     size = source.item.size
-    loaded = Vars([Int32(0)] * (size * len(quads)))
+    loaded = Var([Int32(0)] * (size * len(quads)))
     with when(aligned):
         found = [source.at(at).of(words(size)).get(0, left > 0, 0) for at, left in quads]
-        loaded.values = [word for quad in found for word in quad]
-    with when(~aligned):
+        loaded.value = [word for quad in found for word in quad]
+    with otherwise():
         starts = [(source.at(at), left) for at, left in quads]
         singly = [start.get(i, left > i, 0) for start, left in starts for i in range(QUAD)]
         pairs = zip(singly[::2], singly[1::2], strict=True)
-        loaded.values = singly if size == 4 else [permute(a, b, 0x5410) for a, b in pairs]
-    return loaded.values
+        loaded.value = singly if size == 4 else [permute(a, b, 0x5410) for a, b in pairs]
+    return loaded.value
 
 
 def _read_quads(quads: list[View]) -> list[Float32]:

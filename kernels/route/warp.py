@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from kernels.encoding import INT_MIN, QUAD, Format, ordered
-from kernels.primitives.dsl.flow import Var, Vars, choose, loop, steps, when
+from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, steps, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.ptx import add_where, highest_bit
@@ -110,12 +110,10 @@ class WarpRouter(Kernel):
         group = lane >> group_shift
         passed = (lane & ((Int32(1) << group_shift) - 1)) * per_lane
         count = choose(group < groups, minimum(group_size - passed, per_lane), 0)
-        count = choose(
-            n == WARP * self.per_lane, Int32(self.per_lane), count
-        )  # A fit's is constant.
-        mine = Experts(
-            group * group_size + passed, count, ((group_size | per_lane) & (QUAD - 1)) == 0
-        )
+        is_full = n == WARP * self.per_lane  # A fit then has a constant count.
+        count = choose(is_full, Int32(self.per_lane), count)
+        first = group * group_size + passed
+        mine = Experts(first, count, ((group_size | per_lane) & (QUAD - 1)) == 0)
 
         with when(token < rows):
             source = Logits(logits, dtype)
@@ -146,7 +144,7 @@ class WarpRouter(Kernel):
         bias = bias.at(mine.first)
         used = [mine.count > i for i in range(self.per_lane)]
         no_bias = [choose(ok, Int32(0), NEGATIVE_INFINITY) for ok in used]
-        values, biases = Vars([Float32(0)] * self.per_lane), Vars(no_bias)
+        values, biases = Var([Float32(0)] * self.per_lane), Var(no_bias)
 
         def quads(view: View, size: int, where: Boolean, defaults: list[Int32]) -> list[Int32]:
             firsts = range(0, self.per_lane, QUAD)
@@ -157,20 +155,20 @@ class WarpRouter(Kernel):
             ]
 
         with when(mine.in_quads):
-            biases.values = quads(bias, 4, has_bias, no_bias)
+            biases.value = quads(bias, 4, has_bias, no_bias)
             with when(source.is_wide):
                 loaded = quads(View(source.address, WORD).at(start), 4, Boolean(True), no_bias)
-                values.values = [word.bitcast(Float32) for word in loaded]
+                values.value = [word.bitcast(Float32) for word in loaded]
             for name in source.each_half_dtype():
                 pairs = quads(View(source.address, HALF_WORD).at(start), 2, Boolean(True), no_bias)
-                values.values = unpacked(pairs, name)
-        with when(~mine.in_quads):
-            biases.values = [bias.get(i, ok & has_bias, no_bias[i]) for i, ok in enumerate(used)]
-            values.values = [source.one(start + i, ok) for i, ok in enumerate(used)]
+                values.value = unpacked(pairs, name)
+        with otherwise():
+            biases.value = [bias.get(i, ok & has_bias, no_bias[i]) for i, ok in enumerate(used)]
+            values.value = [source.one(start + i, ok) for i, ok in enumerate(used)]
         padded = [
-            choose(ok, value, -math.inf) for ok, value in zip(used, values.values, strict=True)
+            choose(ok, value, -math.inf) for ok, value in zip(used, values.value, strict=True)
         ]
-        return padded, [word.bitcast(Float32) for word in biases.values]
+        return padded, [word.bitcast(Float32) for word in biases.value]
 
     def pop(
         self, keys: list[Int32], kept: Boolean, k: Int32, shared: Shared
@@ -185,7 +183,7 @@ class WarpRouter(Kernel):
         sync_warp()
         head, following = Var(choose(kept, queue[0], INT_MIN)), Var(queue[1])
         cursor = Var(shared.queues.at(lane).of(WORD).at(1).address)  # Of the following key.
-        recorded = Vars([Int32(0), Int32(1)])
+        recorded = Var([Int32(0), Int32(1)])
         my_bit = Int32(1) << lane
         for rank in steps(k):
             best = reduce_warp(head.value, "max")
@@ -194,11 +192,11 @@ class WarpRouter(Kernel):
             head.value = choose(pops, following.value, head.value)
             cursor.value = add_where(pops, cursor.value, WORD.size)
             following.value = View(cursor.value, WORD).get()
-            recorded.values = [
+            recorded.value = [
                 choose(lane == rank, new, old)
-                for new, old in zip((best, holders), recorded.values, strict=True)
+                for new, old in zip((best, holders), recorded.value, strict=True)
             ]
-        key, holders = recorded.values
+        key, holders = recorded.value
         return key, highest_bit(holders & -holders)
 
     def slot_of(self, key: Int32, owner: Int32, real: Boolean, shared: Shared) -> Int32:

@@ -11,7 +11,7 @@ from kernels.primitives.block.cluster import Team
 from kernels.primitives.block.compaction import List, Part
 from kernels.primitives.block.reduce import Meeting
 from kernels.primitives.dsl import floats
-from kernels.primitives.dsl.flow import Var, choose, loop, when
+from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
 from kernels.primitives.dsl.views import View, element
 from kernels.primitives.select.sources import Run, Source
 from kernels.primitives.warp.collective import (
@@ -110,7 +110,7 @@ class Candidates:
     def logits(self, visit: Callable[[Float32], None]) -> None:
         with when(self.is_listed):
             self.coding.logits(self.coding.share(self.list.elements, self.count))(visit)
-        with when(~self.is_listed):
+        with otherwise():
             self.coding.logits(self.in_part(Int32(0), self.part.length))(visit)
 
     def in_part(self, first: Int32, length: Int32) -> Run:

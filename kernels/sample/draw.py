@@ -18,7 +18,7 @@ from kernels.encoding import QUAD
 from kernels.primitives.block.cluster import Team
 from kernels.primitives.block.reduce import Meeting, Scan
 from kernels.primitives.dsl import floats, ptx
-from kernels.primitives.dsl.flow import Var, Vars, choose, repeat, when
+from kernels.primitives.dsl.flow import Var, choose, repeat, when
 from kernels.primitives.dsl.kernel import Pointer
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.scalar import thread_index
@@ -106,24 +106,22 @@ class Draw:
         drawn: Drawn,
     ) -> None:
         """`mine` is the kept mass of this thread's candidates."""
-        stretch = Vars(Stretch(Int32(0), candidates.count, Int64(0)))  # A list is short as it is.
+        stretch = Var(Stretch(Int32(0), candidates.count, Int64(0)))  # A list is short as it is.
         with when(~candidates.is_listed):
-            stretch.values = self._in_team(candidates, mine, team)
-        self.within(candidates, kept, Stretch(*stretch.values), drawn)
+            stretch.value = self._in_team(candidates, mine, team)
+        self.within(candidates, kept, stretch.value, drawn)
 
     def within(self, candidates: Candidates, kept: Kept, start: Stretch, drawn: Drawn) -> None:
         """Narrows a stretch until each thread can take four of its logits, and then picks one."""
-        stretch = Vars(start)
-        with repeat(lambda: Stretch(*stretch.values).length > MOST_AT_ONCE):
-            first, length, target = stretch.values
+        stretch = Var(start)
+        with repeat(lambda: stretch.value.length > MOST_AT_ONCE):
+            first, length, target = stretch.value
             run = candidates.in_part(first, length)
             mine = added_up(candidates.coding.logits(run), kept.mass)
             (scan,) = self.meeting.scan(mine)
-            stretch.values = self._narrow(
-                mine, scan, Stretch(first + run.first, run.length, target)
-            )
-        with when(Stretch(*stretch.values).length != 0):
-            self._pick(candidates, kept, Stretch(*stretch.values), drawn)
+            stretch.value = self._narrow(mine, scan, Stretch(first + run.first, run.length, target))
+        with when(stretch.value.length != 0):
+            self._pick(candidates, kept, stretch.value, drawn)
 
     def _in_team(self, candidates: Candidates, mine: Int64, team: Team) -> Stretch:
         """The warp's share that holds the target. It is empty in all blocks but one."""
@@ -131,11 +129,11 @@ class Draw:
         total = scan.total()
         (by_block,) = self.meeting.of_each_block(team, [total])
         target = self.aim(sum_before(by_block, team.size)) - sum_before(by_block, team.rank)
-        stretch = Vars(Stretch(Int32(0), Int32(0), target))
+        stretch = Var(Stretch(Int32(0), Int32(0), target))
         with when(_holds(Int64(0), total, target)):
             run = candidates.in_part(Int32(0), candidates.part.length)
-            stretch.values = self._narrow(mine, scan, Stretch(run.first, run.length, target))
-        return Stretch(*stretch.values)
+            stretch.value = self._narrow(mine, scan, Stretch(run.first, run.length, target))
+        return stretch.value
 
     def _narrow(self, mine: Int64, scan: Scan, warps: Stretch) -> Stretch:
         """Tells the block which of its warps' stretches holds the target."""

@@ -22,7 +22,7 @@ from kernels.primitives.block.compaction import List, Part
 from kernels.primitives.block.histogram import MOST_BINS, Histogram
 from kernels.primitives.block.reduce import Meeting
 from kernels.primitives.dsl import floats
-from kernels.primitives.dsl.flow import Var, Vars, choose, loop, when
+from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.scalar import thread_index
@@ -213,17 +213,17 @@ class GiantSampler(Kernel):
         low = coding.key(floor.value)
         start = Range(low, choose(settings.p < 1, coding.key(peak), low), Int64(0))
 
-        keys = Vars(start)
+        keys = Var(start)
         ranges = notes.ranges.of(record(start))
         with when(is_noted | (turn != 0)):
-            keys.values = before = Range(*ranges[choose(is_noted, turn, turn - 1)])
+            keys.value = before = Range(*ranges[choose(is_noted, turn, turn - 1)])
             with when(before.low != before.high):
                 filled = notes.histograms.at(turn - 1).of(WIDE)
                 has_bin = thread_index() < MOST_BINS
                 histogram.current.set(thread_index(), filled.get(thread_index(), has_bin), has_bin)
-                keys.values = before.narrowed(histogram, coding, masses, settings, None)
-        ranges.set(turn, keys.values, ~is_noted & ((thread_index() | block.team.rank) == 0))
-        found = Range(*keys.values)
+                keys.value = before.narrowed(histogram, coding, masses, settings, None)
+        ranges.set(turn, keys.value, ~is_noted & ((thread_index() | block.team.rank) == 0))
+        found = keys.value
         return Kept(masses, coding.of_key(found.low), settings.too_deep), found
 
     def weigh(self, block: Block, keys: Range, masses: Masses, turn: Int32) -> None:
@@ -249,7 +249,7 @@ class GiantSampler(Kernel):
         with when(draws):
             (mass,) = meeting.reduce(("add", added_up(logits, kept.mass)))
             result.set(0, mass, leads)
-        with when(~draws):
+        with otherwise():
             (lowest,) = meeting.reduce(("min", lowest_kept(logits, kept)))
             result.set(0, Int64(lowest.bitcast(Int32)), leads)
 

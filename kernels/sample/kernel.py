@@ -23,7 +23,7 @@ from kernels.primitives.block.cluster import Team
 from kernels.primitives.block.compaction import TILE, List, Part, Stream
 from kernels.primitives.block.reduce import Meeting
 from kernels.primitives.dsl import floats
-from kernels.primitives.dsl.flow import Var, Vars, choose, when
+from kernels.primitives.dsl.flow import Var, choose, otherwise, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.scalar import below, maximum, thread_index
@@ -118,7 +118,7 @@ class Sampler(Kernel):
             kept, mass = self.top_p(shared, candidates, kept, settings, draws, crew)
             with when(draws):
                 shared.draw(candidates, kept, mass, crew, Drawn(result, logprobs, row_index))
-            with when(~draws):
+            with otherwise():
                 cut = View(result, element(self.fmt)).at(row_index)
                 self.write_cut(shared, candidates, kept, settings, crew, cut)
         team.finish_reading()
@@ -201,13 +201,13 @@ class Sampler(Kernel):
         with when(raises_floor):
             lowest = self.coding.key(kept.floor)
             highest = self.coding.key(2 * kept.masses.half_peak) + 1  # Halving rounds denormals.
-            start = Vars(Range(lowest, highest, Int64(0)))
+            start = Var(Range(lowest, highest, Int64(0)))
             with when(whole):
-                start.values = shared.nucleus.measure(stash, self.coding, settings, team)
-            keeps_all = (Range(*start.values).high == lowest) & kept.holds(kept.floor)
+                start.value = shared.nucleus.measure(stash, self.coding, settings, team)
+            keeps_all = (start.value.high == lowest) & kept.holds(kept.floor)
             mass.value = choose(keeps_all, stash.mass.value, mass.value)
             floor.value = shared.nucleus.search(
-                stash.logits, Range(*start.values), self.coding, kept.masses, settings, team
+                stash.logits, start.value, self.coding, kept.masses, settings, team
             )
             with when(draws & whole & ~keeps_all):
                 mass.value += added_up(stash.logits, kept._replace(floor=floor.value).mass)
@@ -217,13 +217,13 @@ class Sampler(Kernel):
         self, nucleus: Nucleus, candidates: Candidates, kept: Kept, settings: Settings, team: Team
     ) -> tuple[Boolean, Bracket]:
         """Whether top-p can drop what min-p keeps, and where its cut lies. If not, min-p's cut."""
-        ends = Vars(Bracket(Int32(0), Int32(INFINITE + 1)))
+        ends = Var(Bracket(Int32(0), Int32(INFINITE + 1)))
         with when((settings.p < 1) & ~candidates.is_listed & ~below(settings.k - 1, _MOST_STASHED)):
-            ends.values = nucleus.survey(
+            ends.value = nucleus.survey(
                 candidates.logits, kept.floor, kept.masses, settings.p, team
             )
-        matters = (settings.p < 1) & (Bracket(*ends.values).near < kept.too_deep)
-        return matters, Bracket(*(choose(matters, end, kept.too_deep) for end in ends.values))
+        matters = (settings.p < 1) & (ends.value.near < kept.too_deep)
+        return matters, Bracket(*(choose(matters, end, kept.too_deep) for end in ends.value))
 
     def write_cut(
         self,

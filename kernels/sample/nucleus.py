@@ -17,7 +17,7 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 from kernels.primitives.block.cluster import Team
 from kernels.primitives.block.histogram import MOST_BINS, Histogram, add_mass
 from kernels.primitives.block.reduce import Meeting, Scan
-from kernels.primitives.dsl.flow import Var, Vars, choose, repeat, when
+from kernels.primitives.dsl.flow import Var, choose, repeat, when
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.scalar import (
     bit_length,
@@ -154,16 +154,16 @@ class Nucleus:
         A stash that is near overflowing often holds a crowd of ties at its lowest logit, as of
         zeros. One more sum shows if that is the cut, which the search would take four passes for.
         """
-        ends = Vars([Float32(-math.inf)] * 2)
+        ends = Var([Float32(-math.inf)] * 2)
         stashed = Var(Int64(0))
 
         def see(logit: Float32) -> None:
-            ends.values = list(map(cute.arch.fmax, ends.values, (logit, -logit)))
+            ends.value = list(map(cute.arch.fmax, ends.value, (logit, -logit)))
             stashed.value += stash.masses.of(logit)
 
         stash.logits(see)
         sums = (("add", it.value) for it in (stash.mass, stash.mass_above, stashed))
-        extremes = (("max", it) for it in ends.values)
+        extremes = (("max", it) for it in ends.value)
         total, above, inside, high, negated = self.meetings[1].reduce(*sums, *extremes, team=team)
         need = settings.share_of(total) - above
         highest = Var(high)
@@ -184,12 +184,12 @@ class Nucleus:
         team: Team,
     ) -> Float32:
         """A floor for the fewest logits that hold the needed mass, with all their ties."""
-        state = Vars(start)
-        with repeat(lambda: Range(*state.values).low != Range(*state.values).high):
-            now = Range(*state.values)
+        state = Var(start)
+        with repeat(lambda: state.value.low != state.value.high):
+            now = state.value
             now.weigh(logits, coding, masses, self.histogram.current)
-            state.values = now.narrowed(self.histogram, coding, masses, settings, team)
-        return coding.of_key(Range(*state.values).low)
+            state.value = now.narrowed(self.histogram, coding, masses, settings, team)
+        return coding.of_key(state.value.low)
 
 
 def _around(scan: Scan, mine: Int64) -> tuple[Float32, Float32]:

@@ -18,7 +18,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 from kernels.encoding import INT_MAX, Format, ordered
 from kernels.primitives.block.reduce import Meeting
 from kernels.primitives.dsl import floats, ptx
-from kernels.primitives.dsl.flow import Var, Vars, choose, repeat, when
+from kernels.primitives.dsl.flow import Var, choose, otherwise, repeat, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.scalar import (
@@ -180,7 +180,7 @@ class ShortSampler(Kernel):
                 logit = self.logit_at(x, index * Int64(n) + Int64(token), dtype, logprobs != 0)
                 drawn = Drawn(result, logprobs, index)
                 drawn.write(token, logit, kept.masses, total, settings.greedy)
-        with when(bits == 0):
+        with otherwise():
             cut = -row.reduce("max", -lowest_kept(row.each, kept))
             for coding in _each_dtype(dtype):
                 found = floats.from_float(cut, coding.dtype)
@@ -197,13 +197,13 @@ class ShortSampler(Kernel):
     def load(self, x: Pointer, first: Int64, n: Int32, lane: Int32, dtype: Int32) -> Row:
         steps = range(0, self.items * self.lanes, self.lanes)
         left = n - lane
-        logits = Vars([Float32(0)] * self.items)
+        logits = Var([Float32(0)] * self.items)
         zero_bits = Var(Int32(0))
         for coding in _each_dtype(dtype):
             mine = View(x, element(coding.fmt)).at(first).held()
-            logits.values = [coding.logit(mine.get(step, step < left)) for step in steps]
+            logits.value = [coding.logit(mine.get(step, step < left)) for step in steps]
             zero_bits.value = Int32(_ZERO_BITS[coding.dtype])
-        real = [choose(i < left, it, math.nan) for i, it in zip(steps, logits.values, strict=True)]
+        real = [choose(i < left, it, math.nan) for i, it in zip(steps, logits.value, strict=True)]
         return Row(real, n, self.lanes, self.layout(Arena.of_block()), zero_bits.value)
 
 

@@ -6,7 +6,7 @@ from cutlass import Boolean, Int32, cute
 
 from kernels.encoding import CHUNK_BYTES
 from kernels.primitives.dsl import ptx
-from kernels.primitives.dsl.flow import Vars, choose, when
+from kernels.primitives.dsl.flow import Var, choose, when
 from kernels.primitives.dsl.scalar import block_index
 from kernels.primitives.dsl.views import View
 from kernels.primitives.warp.collective import sync_block
@@ -56,12 +56,12 @@ class Team(NamedTuple):
             ranks = (self.rank ^ i for i in range(1 << bit, 2 << bit))
             return sum((self.read(integer, rank, self.shift > bit) for rank in ranks), zero)
 
-        halves = Vars([zero] * _MOST_SHIFT)
+        halves = Var([zero] * _MOST_SHIFT)
         for shifts in ((1, 2), (3,), (4,)):  # A small team skips the loads that it does not need.
             with when((self.shift >= shifts[0]) & (self.shift <= shifts[-1])):
-                halves.values = [others(i) if i < shifts[-1] else zero for i in range(_MOST_SHIFT)]
-        earlier = (choose(self.rank & (1 << i) != 0, it, 0) for i, it in enumerate(halves.values))
-        return sum(halves.values, mine), sum(earlier, zero)
+                halves.value = [others(i) if i < shifts[-1] else zero for i in range(_MOST_SHIFT)]
+        earlier = (choose(self.rank & (1 << i) != 0, it, 0) for i, it in enumerate(halves.value))
+        return sum(halves.value, mine), sum(earlier, zero)
 
     def finish_reading(self) -> None:
         if self.can_be_several:

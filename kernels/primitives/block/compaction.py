@@ -16,7 +16,7 @@ from kernels.encoding import INT_MAX, Format
 from kernels.primitives.block.cluster import Team
 from kernels.primitives.block.reduce import Meeting
 from kernels.primitives.dsl import ptx
-from kernels.primitives.dsl.flow import Var, Vars, choose, loop, repeat, when
+from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, repeat, when
 from kernels.primitives.dsl.keys import group_key, reaches
 from kernels.primitives.dsl.scalar import below, maximum, shift_right, unsigned_minimum
 from kernels.primitives.dsl.views import CHUNK, WORD, View, raw
@@ -161,7 +161,7 @@ class Stream:
             with when(stop - start == TILE):
                 for first, place in staged.across_lanes(TILE // per_chunk):
                     place.start_copy(mine.at(first))
-            with when(stop - start != TILE):
+            with otherwise():
                 for first, place in staged.across_lanes(TILE // per_chunk):
                     at = (first + lane) * per_chunk
                     place.start_copy(mine.at(first), (at >= start) & (at + per_chunk <= stop))
@@ -201,11 +201,11 @@ class Stream:
         # Tiles start on a line, so an XOR steps back from the lane's last element as well.
         last = self._staged.at(mine + (_SEGMENT - 1), item).address
         left = Var(hits)
-        places = Vars([view.at(slot).address for view in (output.elements, output.indices)])
+        places = Var([view.at(slot).address for view in (output.elements, output.indices)])
         with repeat(lambda: left.value != 0):
             back = ptx.highest_bit(left.value)
-            element_at, index_at = places.values
+            element_at, index_at = places.value
             View(element_at, item)[0] = View(last ^ (back * item.size), item).get()
             View(index_at, WORD)[0] = last_index - back
             left.value = left.value ^ (Int32(1) << back)
-            places.values = [element_at + item.size, index_at + WORD.size]
+            places.value = [element_at + item.size, index_at + WORD.size]

@@ -13,7 +13,7 @@ from cutlass import Boolean, Int32, Int64
 from kernels.primitives.block.cluster import Team
 from kernels.primitives.block.reduce import Meeting
 from kernels.primitives.dsl import ptx
-from kernels.primitives.dsl.flow import Var, Vars, choose, when
+from kernels.primitives.dsl.flow import Var, choose, when
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.scalar import below, thread_index
 from kernels.primitives.dsl.views import WIDE, WORD, Item, View, record
@@ -114,13 +114,13 @@ class Histogram:
         zeros = [self._zero] * run
         if self.turn:
             self.turn.value = self.turn.value ^ 1
-        taken = Vars([*zeros, self._zero])
+        taken = Var([*zeros, self._zero])
         with when(searches):
-            taken.values = (
+            taken.value = (
                 team.add_up(filled) if team else [*filled.of(record(zeros)).get(), self._zero]
             )
             self.current.at(lowest).of(record(zeros))[0] = zeros
-        return taken.values
+        return taken.value
 
 
 def add_mass(total: View, mass: Int64) -> None:

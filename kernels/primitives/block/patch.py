@@ -16,7 +16,7 @@ from cutlass import Boolean, Int32, Int64
 
 from kernels.encoding import Format
 from kernels.primitives.block.reduce import Meeting
-from kernels.primitives.dsl.flow import Vars, loop, when
+from kernels.primitives.dsl.flow import Var, loop, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.scalar import below, block_index, divide, minimum, thread_index
@@ -51,7 +51,7 @@ class Winners(NamedTuple):
 
     loaded: list[list[Int32]]  # From each input.
     real: list[Boolean]
-    elements: Vars  # What the gradient gets at their indices.
+    elements: Var  # What the gradient gets at their indices.
     meeting: Meeting
 
 
@@ -108,10 +108,10 @@ class PatchKernel(Kernel):
         sync_block()
 
         winners = Winners(
-            loaded, [ok for _, ok in mine], Vars([Int32(0)] * len(mine)), shared.meeting
+            loaded, [ok for _, ok in mine], Var([Int32(0)] * len(mine)), shared.meeting
         )
         yield winners
-        for index, value, ok in zip(loaded[0], winners.elements.values, winners.real, strict=True):
+        for index, value, ok in zip(loaded[0], winners.elements.value, winners.real, strict=True):
             column = index - first_column
             shared.patch.set(skew + row * width + column, value, ok & below(column, width))
         sync_block()

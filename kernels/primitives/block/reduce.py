@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Int32
 
 from kernels.primitives.block.cluster import Team
-from kernels.primitives.dsl.flow import Var, Vars, choose, when
+from kernels.primitives.dsl.flow import Var, choose, when
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.scalar import thread_index
 from kernels.primitives.dsl.views import View, record, words
@@ -80,13 +80,13 @@ class Meeting(NamedTuple):
             ]
         if team is None:
             return results
-        totals = Vars(results)
+        totals = Var(results)
         with when(team.size > 1):
-            totals.values = [
+            totals.value = [
                 over_warp(choose(lane_index() < team.size, it, 0) if how == "add" else it, how)
                 for how, it in zip(hows, self.of_each_block(team, results), strict=True)
             ]
-        return totals.values
+        return totals.value
 
     def reduce_runs(self, value: Any, combine: Combine, shift: Int32) -> Any:
         """Over each run of 2**shift threads, for a block that holds several rows."""
@@ -109,11 +109,11 @@ class Meeting(NamedTuple):
 
         The scans of `by_warps` follow. They spare the shuffles, and know only `before_warp`.
         """
-        upto = Vars([*values, *by_warps])
+        upto = Var([*values, *by_warps])
         with when(Boolean(True) if among is None else among):
-            upto.values = [*map(running_sum, values), *(over_warp(it, "add") for it in by_warps)]
-        by_warp = self._exchange(upto.values, among=among) if self.warps > 1 else upto.values
-        parts = zip([*values, *by_warps], upto.values, by_warp, strict=True)
+            upto.value = [*map(running_sum, values), *(over_warp(it, "add") for it in by_warps)]
+        by_warp = self._exchange(upto.value, among=among) if self.warps > 1 else upto.value
+        parts = zip([*values, *by_warps], upto.value, by_warp, strict=True)
         return [Scan(through - value, it, self.warps) for value, through, it in parts]
 
     def before_warp(self, *values: Any) -> list[Any]:

@@ -12,7 +12,7 @@ from cutlass import Float32, Int32, cute
 from kernels.encoding import Format
 from kernels.primitives.block.reduce import Meeting
 from kernels.primitives.dsl import floats
-from kernels.primitives.dsl.flow import Var, Vars, loop, when
+from kernels.primitives.dsl.flow import Var, loop, when
 from kernels.primitives.dsl.scalar import thread_index
 from kernels.primitives.dsl.views import View
 from kernels.primitives.warp.collective import WARP
@@ -28,14 +28,14 @@ def in_registers(
     across: Across,
 ) -> list[Int32]:
     """From this thread's winners. `masked` puts -inf in the slots that hold none."""
-    result = Vars(elements)
+    result = Var(elements)
     for dtype in floats.if_softmax(softmax, fmt):
         logits = masked([floats.to_float(it, dtype) for it in elements])
         peak = across("max", reduce(cute.arch.fmax, logits))
         powers = [floats.exp(logit - peak) for logit in logits]
         scale = floats.reciprocal(across("add", reduce(operator.add, powers)))
-        result.values = [floats.from_float(power * scale, dtype) for power in powers]
-    return result.values
+        result.value = [floats.from_float(power * scale, dtype) for power in powers]
+    return result.value
 
 
 def into_row(

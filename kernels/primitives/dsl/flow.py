@@ -1,10 +1,10 @@
 """Run-time control flow as plain Python, so that helpers can be closures and methods.
 
-A Python `if` or `for` runs while tracing and is unrolled. `when`, `loop` and `repeat` emit
-branches. A value that changes under a branch lives in a `Var`, which ends up in a register.
+A Python `if` or `for` runs while tracing and is unrolled. `when`, `otherwise`, `loop` and `repeat`
+emit branches. A value that changes under a branch lives in a `Var`, which ends up in registers.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,23 +13,8 @@ from cutlass import Boolean, Int32, Uint32
 
 from kernels.primitives.dsl.tracing import Var as Var
 from kernels.primitives.dsl.tracing import branches as branches
+from kernels.primitives.dsl.tracing import otherwise as otherwise
 from kernels.primitives.dsl.tracing import when as when
-
-
-class Vars:
-    """A mutable list of scalars."""
-
-    def __init__(self, initial: Sequence[Any]) -> None:
-        self._vars = [Var(value) for value in initial]
-
-    @property
-    def values(self) -> list[Any]:
-        return [var.value for var in self._vars]
-
-    @values.setter
-    def values(self, values: Sequence[Any]) -> None:
-        for var, value in zip(self._vars, values, strict=True):
-            var.value = value
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Int32, Int64
 
-from kernels.primitives.dsl.flow import Vars, choose, when
+from kernels.primitives.dsl.flow import Var, choose, when
 from kernels.primitives.dsl.scalar import maximum, minimum
 from kernels.primitives.dsl.views import WORD, View
 
@@ -20,14 +20,14 @@ class Ranges(NamedTuple):
 
     def of(self, row: Int32 | Int64) -> tuple[Int32, Int64]:
         """The first index and the length, clipped to the row whatever the caller gave."""
-        extent = Vars([Int32(0), self.n])
+        extent = Var([Int32(0), self.n])
         with when(self.given):
             start = View(self.starts, WORD).get(row, self.starts != 0, 0)
             length = View(self.lengths, WORD).get(row, self.lengths != 0, 0)
             stop = choose(self.lengths != 0, minimum(Int64(start) + Int64(length), self.n), self.n)
             first = maximum(start, 0)
-            extent.values = [first, maximum(stop - Int64(first), Int64(0))]
-        first, length = extent.values
+            extent.value = [first, maximum(stop - Int64(first), Int64(0))]
+        first, length = extent.value
         return first, length
 
     def prefetch(self, row: Int64) -> None:

@@ -27,8 +27,16 @@ def when(condition: Boolean) -> AbstractContextManager[None]:
     return _inside(scf.IfOp(traced(Boolean(condition))).then_block)
 
 
+def otherwise() -> AbstractContextManager[None]:
+    """Runs the body in the threads that skipped the `when` just before it."""
+    operations = ir.InsertionPoint.current.block.operations
+    last = operations[len(operations) - 1]
+    assert isinstance(last, scf.IfOp), "`otherwise` must follow a `when`"
+    return when(~Boolean(last.condition))
+
+
 def branches(condition: Boolean) -> list[AbstractContextManager[None]]:
-    """The two bodies of one if/else."""
+    """The two bodies of a single if/else, for where the assembler must see one branch."""
     branch = scf.IfOp(traced(Boolean(condition)), [], has_else=True)
     return [_inside(branch.then_block), _inside(branch.else_block)]
 
@@ -48,20 +56,28 @@ def _start_of_kernel() -> Any:
 
 
 class Var:
-    """A mutable scalar."""
+    """A mutable scalar, or a list or a named tuple of them. `value` has the initial one's form."""
 
     def __init__(self, initial: Any) -> None:
         self._kind = type(initial)
-        self._stored = Int8 if self._kind is Boolean else self._kind
-        with _start_of_kernel():  # LLVM keeps only the slots of the first block in registers.
-            one = arith.constant(Int32.mlir_type, 1)
-            self._slot = llvm.alloca(llvm.PointerType.get(), one, self._stored.mlir_type)
-        self.value = initial
+        self._fields = list(map(Var, initial)) if isinstance(initial, list | tuple) else None
+        if self._fields is None:
+            self._stored = Int8 if self._kind is Boolean else self._kind
+            with _start_of_kernel():  # LLVM keeps only the slots of the first block in registers.
+                one = arith.constant(Int32.mlir_type, 1)
+                self._slot = llvm.alloca(llvm.PointerType.get(), one, self._stored.mlir_type)
+            self.value = initial
 
     @property
     def value(self) -> Any:
-        return self._kind(self._stored(llvm.load(self._stored.mlir_type, self._slot)))
+        if self._fields is None:
+            return self._kind(self._stored(llvm.load(self._stored.mlir_type, self._slot)))
+        return getattr(self._kind, "_make", list)(field.value for field in self._fields)
 
     @value.setter
     def value(self, value: Any) -> None:
-        llvm.store(traced(self._stored(self._kind(value))), self._slot)
+        if self._fields is None:
+            llvm.store(traced(self._stored(self._kind(value))), self._slot)
+        else:
+            for field, item in zip(self._fields, value, strict=True):
+                field.value = item

@@ -11,7 +11,7 @@ from kernels.primitives.block.cluster import Team
 from kernels.primitives.block.compaction import TILE, List, Stream
 from kernels.primitives.block.reduce import Meeting
 from kernels.primitives.dsl import ptx
-from kernels.primitives.dsl.flow import Var, Vars, choose, repeat, when
+from kernels.primitives.dsl.flow import Var, choose, repeat, when
 from kernels.primitives.dsl.scalar import bit_length, maximum, minimum
 from kernels.primitives.dsl.views import View
 from kernels.primitives.select.radix import Found, Search
@@ -93,9 +93,9 @@ class Shortlist:
         sampling = Sampling.for_k(k, shift)
         fmt, threads = self.stream.fmt, self.stream.threads
         attempt = Var(Int32(0))
-        cut = Vars(Found.nothing())
+        cut = Var(Found.nothing())
         count = Var(Int32(0))
-        with repeat(lambda: ~Found(*cut.values).found & (attempt.value < 2)):
+        with repeat(lambda: ~cut.value.found & (attempt.value < 2)):
             scattered = attempt.value == 1
             with when(scattered):
                 team.meet()  # The others may still be reading this block's histogram.
@@ -107,9 +107,9 @@ class Shortlist:
             settled, count.value = settle(listed, bound)
             # Past the quota, a later block's ties would stand in for those that were left out.
             skips_ties = (quota != 0) & (settled.low == bound.key) & (settled.need > quota)
-            cut.values = settled._replace(found=settled.found & ~skips_ties)
+            cut.value = settled._replace(found=settled.found & ~skips_ties)
             attempt.value = attempt.value + 1
-        return Found(*cut.values), count.value
+        return cut.value, count.value
 
     def _estimate(self, sample: Sample, rank: Int32, slack: Int32) -> Bound:
         """The key that lies `rank` down the sample, or up to `slack` further."""
@@ -127,10 +127,10 @@ def find_in_sample(search: Search, sample: Sample, peak: Int32, rank: Int32, sla
     """A range that holds the key `rank` down the sample. If the sample is too small, every key."""
     near_peak = search.under(peak, _SAMPLE_BITS - search.fmt.low_bits)
     in_tail = rank < (sample.size >> 1) - (sample.size >> 3)  # The middle may lie around zero.
-    start = Vars([choose(in_tail, *it) for it in zip(near_peak, search.everything, strict=True)])
+    start = Var([choose(in_tail, *it) for it in zip(near_peak, search.everything, strict=True)])
     every_key = Found.nothing()._replace(low=search.everything[0], high=Int32(search.highest))
-    cut = Vars(every_key._replace(found=sample.size <= rank))
-    with repeat(lambda: ~Found(*cut.values).found):  # Twice at most. A loop keeps one copy of it.
-        cut.values = search.run(sample.keys, rank, start=start.values, slack=slack)
-        start.values = search.everything
-    return Found(*cut.values)
+    cut = Var(every_key._replace(found=sample.size <= rank))
+    with repeat(lambda: ~cut.value.found):  # Twice at most. A loop keeps one copy of it.
+        cut.value = search.run(sample.keys, rank, start=start.value, slack=slack)
+        start.value = search.everything
+    return cut.value

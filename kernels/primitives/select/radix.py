@@ -16,7 +16,7 @@ from cutlass import Boolean, Int32, Uint32
 from kernels.encoding import INT_MAX, INT_MIN, Format
 from kernels.primitives.block.cluster import Team
 from kernels.primitives.block.histogram import MOST_BINS, Crossing, Histogram
-from kernels.primitives.dsl.flow import Var, Vars, choose, repeat
+from kernels.primitives.dsl.flow import Var, choose, repeat
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.scalar import (
     below,
@@ -105,19 +105,19 @@ class Search:
         """
         lowest, shift = start or self.everything
         highest, zero = Int32(self.highest), Int32(0)
-        state = Vars([Boolean(True), lowest, highest, need, zero, shift, zero, zero])
+        state = Var(Found(Boolean(True), lowest, highest, need, zero, shift, zero, zero))
         goes_on = Var(Boolean(True))
         with repeat(lambda: goes_on.value):
-            now = Found(*state.values)
+            now = state.value
             self.count(source, now)
             if spoiled is not None:
                 leads = spoiled & (thread_index() == 0)
                 self.histogram.current.fetch_add(self.bins - 1, Int32(_SPOILED), leads)
             crossing = self.histogram.crossing(now.need, team)
             found = below(crossing.inside - 1, INT_MIN if spoiled is None else _SPOILED - 1)
-            state.values = now = self.narrowed(now, crossing)._replace(found=found)
+            state.value = now = self.narrowed(now, crossing)._replace(found=found)
             goes_on.value = found & (now.low != now.high) & (now.inside - now.need > slack)
-        return Found(*state.values)
+        return state.value
 
     def count(self, source: Source, now: Found) -> None:
         """Adds the keys in the range to the histogram."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cutlass import Boolean, Int32, Int64
 
 from kernels.encoding import LOWEST_BITS, QUAD, Format, ordered
-from kernels.primitives.dsl.flow import Vars, choose, loop, when
+from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
 from kernels.primitives.dsl.keys import element_keys, group_key
 from kernels.primitives.dsl.ptx import fresh
 from kernels.primitives.dsl.scalar import (
@@ -66,16 +66,16 @@ class Sample:
         fmt = self._fmt
         padding = self._flip ^ LOWEST_BITS
         tasks = [first + i * self._threads for i in range(_SAMPLE_LOADS)]
-        loaded = Vars([Int32(0)] * 4 * _SAMPLE_LOADS)
+        loaded = Var([Int32(0)] * 4 * _SAMPLE_LOADS)
         with when(~self._scattered):
             within = first & ((1 << _BURST_SHIFT) - 1)
             chunks = [(self._place(it >> _BURST_SHIFT) << _BURST_SHIFT) + within for it in tasks]
-            loaded.values = [
+            loaded.value = [
                 word
                 for task, chunk in zip(tasks, chunks, strict=True)
                 for word in self._chunks.get(chunk, task < self._count, padding)
             ]
-        with when(self._scattered):
+        with otherwise():
             # Fresh, or the compiler would hold every place in a register for the whole kernel.
             elements = self._chunks.of(raw(fmt.size))
             count = fresh(self._count)
@@ -85,8 +85,8 @@ class Sample:
                 for i in range(fmt.per_chunk)
             ]
             pairs = zip(found[::2], found[1::2], strict=True)
-            loaded.values = found if fmt.size == 4 else [permute(a, b, 0x5410) for a, b in pairs]
-        return loaded.values
+            loaded.value = found if fmt.size == 4 else [permute(a, b, 0x5410) for a, b in pairs]
+        return loaded.value
 
     def my_peak(self) -> Int32:
         """The largest key of this thread's first batch."""
@@ -94,12 +94,12 @@ class Sample:
         return group_key(flipped, self._fmt) >> self._fmt.low_bits
 
     def keys(self, visit: Visitor) -> None:
-        batch = Vars(self._first_batch)
+        batch = Var(self._first_batch)
         step = self._threads * _SAMPLE_LOADS
         for first in loop(thread_index(), self._count, step):
-            loaded = batch.values
+            loaded = batch.value
             with when(first + step < self._count):
-                batch.values = self._load(first + step)
+                batch.value = self._load(first + step)
             for i in range(_SAMPLE_LOADS):
                 with when(first + i * self._threads < self._count):
                     _show(loaded[4 * i : 4 * i + 4], self._flip, self._fmt, visit)

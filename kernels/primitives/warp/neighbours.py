@@ -7,24 +7,24 @@ from typing import Any
 
 from cutlass import Boolean, Int32
 
-from kernels.primitives.dsl.flow import Var, Vars, choose, repeat, when
+from kernels.primitives.dsl.flow import Var, choose, repeat, when
 from kernels.primitives.warp.collective import any_lane, lane_index, shuffle_down, shuffle_up
 
 
-def swap_until_sorted(keys: Vars, positions: Vars, lanes: int, most_passes: int) -> Boolean:
+def swap_until_sorted(keys: Var, positions: Var, lanes: int, most_passes: int) -> Boolean:
     """Whether the warp's keys now descend. Their positions move with them, and ties never swap."""
 
     def has_ascent() -> Boolean:
-        return any_pair(keys.values, lanes, lambda a, b: a < b)
+        return any_pair(keys.value, lanes, lambda a, b: a < b)
 
     passes, unsorted = Var(Int32(0)), Var(has_ascent())
     with repeat(lambda: unsorted.value & (passes.value < most_passes)):
-        columns = keys.values, positions.values
+        columns = keys.value, positions.value
         for parity in (0, 1):
             _swap_in_lane(columns, parity)
             if lanes > 1 and (parity == 1 or len(columns[0]) % 2):
                 _swap_across_lanes(columns, parity, lanes)
-        keys.values, positions.values = columns
+        keys.value, positions.value = columns
         passes.value, unsorted.value = passes.value + 1, has_ascent()
     return ~unsorted.value
 

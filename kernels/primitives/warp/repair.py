@@ -13,7 +13,7 @@ from collections.abc import Callable
 from cutlass import Boolean, Float32, Int32
 
 from kernels.encoding import ordered, position_of
-from kernels.primitives.dsl.flow import Vars, when
+from kernels.primitives.dsl.flow import Var, when
 from kernels.primitives.dsl.scalar import count
 from kernels.primitives.warp.collective import lane_index, running_sum, shuffle_up
 from kernels.primitives.warp.neighbours import any_pair, swap_until_sorted
@@ -35,7 +35,7 @@ def repair_order(
     Any ranks from `length` on are padding, which is in order already.
     """
     elements = list(map(element_at, indices))
-    held, positions = Vars(elements), Vars(indices)
+    held, positions = Var(elements), Var(indices)
     floats = [element.bitcast(Float32) for element in elements]
     sorts = top.k > _MOST_SWAPPED and top.k * (mask + 1) ** 2 <= 2**32
 
@@ -43,16 +43,16 @@ def repair_order(
         return ~(a > b)  # A NaN or a tie counts too.
 
     with when(any_pair(floats, top.lanes, is_unsure, length)):
-        keys = Vars([ordered(element) for element in elements])
+        keys = Var([ordered(element) for element in elements])
         done = swap_until_sorted(
             keys, positions, top.lanes, _PASSES_BEFORE_SORT if sorts else top.k
         )
-        held.values = [ordered(key) for key in keys.values]
+        held.value = [ordered(key) for key in keys.value]
         if sorts:
             with when(~done):
-                positions.values = _sorted_by_run(held.values, positions.values, mask, top)
-                held.values = list(map(element_at, positions.values))
-    return held.values, positions.values
+                positions.value = _sorted_by_run(held.value, positions.value, mask, top)
+                held.value = list(map(element_at, positions.value))
+    return held.value, positions.value
 
 
 def _sorted_by_run(

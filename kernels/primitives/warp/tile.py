@@ -7,7 +7,7 @@ from typing import TypeAlias
 from cutlass import Boolean, Int32
 
 from kernels.encoding import LOWEST_BITS, Format
-from kernels.primitives.dsl.flow import Var, choose, loop, when
+from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
 from kernels.primitives.dsl.ptx import ones_after, wait_for_copies
 from kernels.primitives.dsl.scalar import below, divide, maximum, minimum, permute
 from kernels.primitives.dsl.views import CHUNK, WORD, View, raw, words
@@ -149,7 +149,7 @@ class Tile:
                     skew.value = start & (per_chunk - 1)
                     if self.pads:
                         self._pad_ends(skew.value, n, padding)
-        with when(~by_chunk):
+        with otherwise():
             fill = self._fill_by_element if self.skews else self._fill_and_spread
             fill(source, rows, n, padding)
         return skew.value

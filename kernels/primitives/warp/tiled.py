@@ -1,6 +1,7 @@
 """A kernel in which each warp takes a tile of short rows, and a few lanes take each row."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from cutlass import Int32, Int64
@@ -71,8 +72,9 @@ class TiledKernel(Kernel):
         """What a warp needs before its rows."""
         return max(staging_bytes(self.slots) - self.batch_bytes, 0)
 
+    @contextmanager
     def my_tile(self, rows: Int64) -> Iterator[tuple[Tile, Window]]:
-        """Runs the loop's body once, in the warps that have rows."""
+        """Runs the body in the warps that have rows."""
         spec, fmt = self.spec, self.fmt
         warp = warp_index() if spec.warps > 1 else Int32(0)
         first_row = (Int64(block_index()) * spec.warps + Int64(warp)) * self.tile_rows

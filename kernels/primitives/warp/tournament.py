@@ -21,7 +21,7 @@ from collections.abc import Callable
 from cutlass import Boolean, Int32
 
 from kernels.encoding import INT_MAX, INT_MIN, Format, ordered, position_of
-from kernels.primitives.dsl.flow import Vars, choose, when
+from kernels.primitives.dsl.flow import Var, choose, when
 from kernels.primitives.dsl.keys import element_keys, group_key
 from kernels.primitives.dsl.scalar import blend, divide, maximum, minimum
 from kernels.primitives.warp.collective import (
@@ -61,9 +61,9 @@ class Tournament:
         row_start = (first_row + divide(lane_index(), spec.lanes)[0]) * spec.n
         ops = WarpOps(spec.offload)
         keys = self.rounds(tile, row_start, skew, ops, lambda key: key)
-        indices = Vars([position_of(key, mask) for key in keys])
+        indices = Var([position_of(key, mask) for key in keys])
         if self.fmt.size == 2:
-            return [ordered(key) for key in keys], indices.values
+            return [ordered(key) for key in keys], indices.value
 
         if spec.k < spec.n:
             kth = keys[-1] & ~mask  # The high bits of the k-th.
@@ -74,7 +74,7 @@ class Tournament:
             with when(in_doubt if drops_nothing is None else in_doubt & ~drops_nothing):
                 again = self.rounds(tile, row_start, skew, ops, self.rank_by_dropped_bits(kth))
                 # Winners above the k-th tie in the second ranking, so they keep their first ranks.
-                indices.values = [
+                indices.value = [
                     position_of(choose(old > (kth | mask), old, new), mask)
                     for old, new in zip(keys, again, strict=True)
                 ]
@@ -83,7 +83,7 @@ class Tournament:
             return tile.read(row_start + ((index + skew) & mask), 1)[0]
 
         top = LaneTopK(ops, spec.lanes, spec.k)
-        return repair_order(element_at, indices.values, mask, top, length)
+        return repair_order(element_at, indices.value, mask, top, length)
 
     def rounds(
         self, tile: Tile, row_start: Int32, skew: Skew, ops: WarpOps, rank: Ranking

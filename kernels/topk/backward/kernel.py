@@ -41,7 +41,7 @@ class Backward(PatchKernel):
         with self.patch(gradient, inputs, geometry, reads_last=softmax != 0) as winners:
             columns, *rest = winners.loaded
             incoming, probabilities = ([word << fmt.low_bits for word in it] for it in rest)
-            winners.elements.values = incoming
+            winners.elements.value = incoming
             for dtype in floats.if_softmax(softmax, fmt):
                 g, p = (
                     [floats.to_float(word, dtype) for word in it]
@@ -51,7 +51,7 @@ class Backward(PatchKernel):
                     choose(index < 0, Float32(0), it) for index, it in zip(columns, g, strict=True)
                 ]
                 result = self.through_softmax(g, p, row_shift, winners.meeting)
-                winners.elements.values = [floats.from_float(value, dtype) for value in result]
+                winners.elements.value = [floats.from_float(value, dtype) for value in result]
 
     def through_softmax(
         self, cotangents: list[Float32], weights: list[Float32], row_shift: Int32, meeting: Meeting

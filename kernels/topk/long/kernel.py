@@ -24,7 +24,7 @@ from cutlass import Boolean, Int32, Int64, cute
 from kernels.encoding import INT_MAX, INT_MIN, QUAD, Format, ordered
 from kernels.primitives.block.reduce import Meeting
 from kernels.primitives.block.softmax import into_row
-from kernels.primitives.dsl.flow import Var, choose, loop, when
+from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.keys import element_keys
 from kernels.primitives.dsl.layout import Arena
@@ -111,7 +111,7 @@ class LongRows(Kernel):
         shared.selector.clear()
         with when(depth == 0):
             self.take_maxima(row, used, group_shift, shared.maxima)
-        with when(depth != 0):
+        with otherwise():
             self.copy_maxima(coarsest, shared.maxima)
         sync_block()
 

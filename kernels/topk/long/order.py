@@ -6,7 +6,7 @@ More go through a bitonic network. They are rare here, since kernels/topk/sort s
 
 from cutlass import Int32, Int64
 
-from kernels.primitives.dsl.flow import Var, choose, loop, when
+from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
 from kernels.primitives.dsl.ptx import join
 from kernels.primitives.dsl.scalar import ceil_log2, count, maximum, minimum, thread_index
 from kernels.primitives.dsl.views import WIDE, Item, View
@@ -23,7 +23,7 @@ def in_order(source: View, other: View, size: Int32, threads: int) -> View:
     with when(few):
         _rank_by_pairs(source, other, size, threads)
         sync_block()
-    with when(~few):
+    with otherwise():
         _sort_in_place(source, size, threads)
     return View(choose(few, other.address, source.address), WIDE)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cutlass import Boolean, Int32, Int64
 
 from kernels.encoding import LOWEST_BITS, Format
-from kernels.primitives.dsl.flow import Vars, choose, loop, when
+from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
 from kernels.primitives.dsl.keys import group_key
 from kernels.primitives.dsl.scalar import maximum
 from kernels.primitives.dsl.views import CHUNK, View
@@ -62,18 +62,18 @@ class Row:
         It calls `emit(group, key, leads)`; `leads` holds in one lane of each group.
         """
         chunks = [start + lane_index() + WARP * i for i in range(loads)]
-        keys = Vars([Int32(0)] * loads)
+        keys = Var([Int32(0)] * loads)
         plain = (start >= self.first) & (start + WARP * loads <= self.end) & (self.flip == 0)
         with when(plain):
             mine = self.chunks.at(chunks[0])
             loaded = [mine[i * WARP] for i in range(loads)]
-            keys.values = [group_key(words, self.fmt) for words in loaded]
-        with when(~plain):
+            keys.value = [group_key(words, self.fmt) for words in loaded]
+        with otherwise():
             loaded = self.load_chunks(chunks, [self.holds(chunk) for chunk in chunks])
-            keys.values = [group_key(words, self.fmt) for words in loaded]
+            keys.value = [group_key(words, self.fmt) for words in loaded]
         for step in loop(0, shift):
             stride = Int32(1) << step
-            keys.values = [maximum(key, shuffle_xor(key, stride)) for key in keys.values]
+            keys.value = [maximum(key, shuffle_xor(key, stride)) for key in keys.value]
         leads = (lane_index() & ((Int32(1) << shift) - 1)) == 0
-        for i, key in enumerate(keys.values):
+        for i, key in enumerate(keys.value):
             emit((chunks[0] >> shift) + i * (WARP >> shift), key, leads)

@@ -20,7 +20,7 @@ from kernels.primitives.block.cluster import Team
 from kernels.primitives.block.compaction import TILE, List, Stream
 from kernels.primitives.block.histogram import MOST_BINS
 from kernels.primitives.block.reduce import Meeting
-from kernels.primitives.dsl.flow import Var, Vars, choose, loop, when
+from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.ptx import touch
@@ -194,7 +194,7 @@ class Giant(Kernel):
     def split(self, block: Block) -> None:
         state = self.state(block, Int32(0))
         tallies, totals = block.shared.meetings
-        counts = Vars([Int32(0)] * 4)
+        counts = Var([Int32(0)] * 4)
         leads = thread_index() == 0
         with when(state.is_final == 0):
             part = block.row.part(block.team)
@@ -204,12 +204,12 @@ class Giant(Kernel):
             has_crowd = state.place == IN_BRACKET_OVER_CROWD
             inside, *mine = stream.collect_between(*bracket, has_crowd, block.row.flip, block.list)
             above, crowd = totals.reduce(*(("add", it) for it in mine))
-            counts.values = above, inside, above + inside, crowd
+            counts.value = above, inside, above + inside, crowd
             for i, count in enumerate((above, inside, crowd)):
                 block.ledger.histograms.of(WORD).add(MOST_BINS + i, choose(leads, count, 0))
             run = self.holder(block, block.has_listed(state, inside), inside)
             self.add_to_histogram(block, state, Int32(0), run)
-        block.ledger.parts.set(block.team.rank, counts.values, leads)
+        block.ledger.parts.set(block.team.rank, counts.value, leads)
 
     def narrow(self, block: Block, turn: Int32) -> None:
         above, inside = block.counts[0]
@@ -231,7 +231,7 @@ class Giant(Kernel):
         tallies, totals = block.shared.meetings
         with when(~row.needs_search(state.k)):
             output.write_without_search(self.fmt, row, state.k, missing, block.team)
-        with when(row.needs_search(state.k)):
+        with otherwise():
             above, inside, _, ties = block.ledger.parts[block.team.rank]
             above_before, inside_before = self.in_earlier_parts(block, totals)
             cut = _found(state)._replace(above_before=above_before, inside_before=inside_before)
@@ -250,12 +250,12 @@ class Giant(Kernel):
 
     def in_earlier_parts(self, block: Block, meeting: Meeting) -> list[Int32]:
         """Their winners above the cut, and their ties at it."""
-        sums = Vars([Int32(0)] * 2)
+        sums = Var([Int32(0)] * 2)
         for part in loop(thread_index(), block.team.rank, self.threads):
-            winners, ties = sums.values
+            winners, ties = sums.value
             theirs = block.ledger.parts[part]
-            sums.values = winners + theirs.winners, ties + theirs.ties
-        return meeting.reduce(*(("add", it) for it in sums.values))
+            sums.value = winners + theirs.winners, ties + theirs.ties
+        return meeting.reduce(*(("add", it) for it in sums.value))
 
     def state(self, block: Block, turn: Int32) -> State:
         state = block.ledger.states[turn]
@@ -270,14 +270,14 @@ class Giant(Kernel):
         now = self.state(block, turn)
         count = filled[thread_index()]
         above, inside, crowd, _ = filled.at(MOST_BINS).of(words(4)).get()
-        result = Vars(now)
+        result = Var(now)
         with when(now.is_final == 0):
             search.histogram.current[thread_index()] = count
             may_hold = below(above, now.need)
             crossing = search.histogram.crossing(choose(may_hold, now.need - above, 1))
             cut = search.narrowed(_found(now), crossing)
             is_final = (cut.low == cut.high) | ((cut.inside == cut.need) & ~block.is_exact)
-            result.values = now._replace(
+            result.value = now._replace(
                 low=cut.low,
                 high=cut.high,
                 need=cut.need,
@@ -289,7 +289,7 @@ class Giant(Kernel):
                 # After the bracket, try every key. After that, too few lie under the ceiling.
                 lowest, shift = search.everything
                 high = choose(turn == 0, block.ceiling, lowest)
-                result.values = now._replace(
+                result.value = now._replace(
                     low=lowest,
                     high=high,
                     shift=shift,
@@ -298,10 +298,10 @@ class Giant(Kernel):
                 )
                 left, key = now.need - above - inside, now.low - 1
                 with when(may_hold & below(left - 1, crowd)):
-                    result.values = now._replace(
+                    result.value = now._replace(
                         low=key, high=key, need=left, place=Int32(IN_CROWD), is_final=Int32(1)
                     )
-        return State(*result.values)
+        return result.value
 
     def holder(self, block: Block, listed: Boolean, inside: Int32) -> Run:
         """The part's list, or its own elements."""

@@ -25,7 +25,7 @@ from kernels.encoding import Format
 from kernels.primitives.block.cluster import Team
 from kernels.primitives.block.compaction import TILE, List, Part, Stream
 from kernels.primitives.block.reduce import Meeting
-from kernels.primitives.dsl.flow import Var, choose, when
+from kernels.primitives.dsl.flow import Var, choose, otherwise, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.ptx import touch
@@ -96,7 +96,7 @@ class RadixRows(Kernel):
 
         with when(~row.needs_search(k)):
             output.write_without_search(self.fmt, row, k, missing, team)
-        with when(row.needs_search(k)):
+        with otherwise():
             shared = self.layout(Arena.of_block(held=True), capacity)
             shared = shared._replace(search=shared.search.started())
             part = row.part(team)

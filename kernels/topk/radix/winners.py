@@ -11,7 +11,7 @@ from cutlass import Boolean, Int32, cute
 from kernels.encoding import INT_MAX, INT_MIN, Format, ordered
 from kernels.primitives.block.cluster import Team
 from kernels.primitives.block.reduce import Meeting
-from kernels.primitives.dsl.flow import Var, Vars, choose, long_loop, when
+from kernels.primitives.dsl.flow import Var, choose, long_loop, when
 from kernels.primitives.dsl.kernel import Pointer
 from kernels.primitives.dsl.keys import reaches
 from kernels.primitives.dsl.ptx import add_where
@@ -35,17 +35,17 @@ def _number(condition: Boolean, counter: Var) -> Int32:
 
 def count_winners(run: Run, cut: Found) -> tuple[Int32, Int32]:
     """This warp's keys above the cut, and those at it."""
-    counts = Vars([Int32(0)] * 2)
+    counts = Var([Int32(0)] * 2)
 
     def count(key: Int32) -> None:
-        above, reaching = counts.values
-        counts.values = [
+        above, reaching = counts.value
+        counts.value = [
             add_where(key > cut.high, above, 1),
             add_where(key >= cut.low, reaching, 1),
         ]
 
     run.keys(count)
-    above, reaching = (reduce_warp(it, "add") for it in counts.values)
+    above, reaching = (reduce_warp(it, "add") for it in counts.value)
     return above, reaching - above
 
 

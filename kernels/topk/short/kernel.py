@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from kernels.primitives.block.softmax import in_registers
-from kernels.primitives.dsl.flow import Vars, choose, when
+from kernels.primitives.dsl.flow import Var, choose, when
 from kernels.primitives.dsl.kernel import Pointer
 from kernels.primitives.dsl.ranges import Ranges
 from kernels.primitives.dsl.scalar import divide, minimum
@@ -63,7 +63,7 @@ class ShortRows(TiledKernel):
     ) -> None:
         flip = smallest * self.fmt.signs
         ranges = Ranges(starts, lengths, Int64(n))
-        for tile, window in self.my_tile(rows):
+        with self.my_tile(rows) as (tile, window):
             source = View(x, element(self.fmt)).row(window.first_row, n)
             with when(ranges.given):
                 window.prefetch(ranges, self.tile_rows)
@@ -72,21 +72,21 @@ class ShortRows(TiledKernel):
             )
             for is_ranged in self.cases(ranges.given):
                 for row in self.batches(window):
-                    extent = Vars(Extent(Int32(skew), Int32(0), n))
+                    extent = Var(Extent(Int32(skew), Int32(0), n))
                     with when(is_ranged):
-                        extent.values = self.keep_range(tile, window, ranges, row, skew)
-                    start, first, length = extent.values
+                        extent.value = self.keep_range(tile, window, ranges, row, skew)
+                    start, first, length = extent.value
                     start = start if tile.skews else 0
                     winners, positions = self.winners(tile, window, row, start, length, k)
 
                     real = minimum(length, k)
-                    found = Vars(positions)
-                    elements = Vars(self.with_softmax([it ^ flip for it in winners], real, softmax))
+                    found = Var(positions)
+                    elements = Var(self.with_softmax([it ^ flip for it in winners], real, softmax))
                     with when(is_ranged):
                         sync_warp()  # So that the others branch past this, and do not step through.
-                        elements.values = self.first_of(elements.values, real, missing)
-                        found.values = self.first_of([first + it for it in positions], real, -1)
-                    self.store(window, row, k, (values, indices), elements.values, found.values)
+                        elements.value = self.first_of(elements.value, real, missing)
+                        found.value = self.first_of([first + it for it in positions], real, -1)
+                    self.store(window, row, k, (values, indices), elements.value, found.value)
 
     def cases(self, condition: Boolean) -> Iterator[Boolean]:
         """The condition itself, or each of its values in its own copy of the loop's body."""
@@ -118,10 +118,10 @@ class ShortRows(TiledKernel):
 
     def with_softmax(self, elements: list[Int32], k: Int32, softmax: Int32) -> list[Int32]:
         def masked(logits: list[Float32]) -> list[Float32]:
-            result = Vars(logits)
+            result = Var(logits)
             with when(k < self.spec.k):
-                result.values = self.first_of(logits, k, -math.inf)
-            return result.values
+                result.value = self.first_of(logits, k, -math.inf)
+            return result.value
 
         def across(how: str, value: Float32) -> Float32:
             return reduce_lanes(

@@ -46,7 +46,7 @@ class ShortMasks(TiledKernel):
     ) -> None:
         ranges = Ranges(starts, lengths, Int64(n))
         flip = smallest * self.fmt.signs
-        for tile, window in self.my_tile(rows):
+        with self.my_tile(rows) as (tile, window):
             source = View(x, element(self.fmt)).row(window.first_row, n)
             skew = tile.fill(
                 source, window.rows, n, flip, window.first_row + self.tile_rows >= rows

@@ -19,7 +19,7 @@ from cutlass import Boolean, Int32
 
 from kernels.encoding import INT_MIN
 from kernels.primitives.dsl import ptx
-from kernels.primitives.dsl.flow import Var, Vars, choose, repeat, when
+from kernels.primitives.dsl.flow import Var, choose, repeat, when
 from kernels.primitives.dsl.scalar import shift_right
 from kernels.primitives.warp.collective import (
     WARP,
@@ -50,15 +50,15 @@ class _Growing:
     """
 
     def __init__(self, count: int) -> None:
-        self._negated = Vars([Int32(0)] * count)
+        self._negated = Var([Int32(0)] * count)
 
     def gain(self, masks: Masks, condition: Int32) -> None:
         """The condition is -1 or 0."""
-        pairs = zip(masks, self._negated.values, strict=True)
-        self._negated.values = [ptx.multiply_add(mask, condition, total) for mask, total in pairs]
+        pairs = zip(masks, self._negated.value, strict=True)
+        self._negated.value = [ptx.multiply_add(mask, condition, total) for mask, total in pairs]
 
     def joined_with(self, masks: Masks) -> Masks:
-        return [mask - total for mask, total in zip(masks, self._negated.values, strict=True)]
+        return [mask - total for mask, total in zip(masks, self._negated.value, strict=True)]
 
 
 class Sieve:
@@ -80,7 +80,7 @@ class Sieve:
     ) -> Sifted:
         """Of a row's n `real` elements, leaves its best k and up to `room` in all."""
         fmt = self.tile.fmt
-        tied = Vars(real)
+        tied = Var(real)
         ahead = _Growing(len(real))
         needed, count, byte = Var(k), Var(n), Var(Int32(fmt.size - 1))
         inverse = Var(Int32(-1))  # A zero is the better bit in the sign, and in negative numbers.
@@ -90,22 +90,22 @@ class Sieve:
             digit = Int32(255)
             words = self.tile.read(first_slot, self.segment)
             for step, planes in enumerate(byte_planes(words, byte.value, fmt)):
-                better = having(tied.values, planes, inverse.value)
+                better = having(tied.value, planes, inverse.value)
                 found = self.row_sum(ones(*better))
                 too_few = ptx.sign_mask(found - needed.value)  # Then they all win.
                 needed.value = ptx.multiply_add(found, too_few, needed.value)
                 ahead.gain(better, too_few)
-                tied.values = having(tied.values, planes, inverse.value ^ too_few)
+                tied.value = having(tied.value, planes, inverse.value ^ too_few)
                 digit = ptx.multiply_add(too_few, 128 >> step, digit)
                 if step == 0:
                     inverse.value = choose(byte.value == fmt.size - 1, too_few, inverse.value)
             key.value += digit << (8 * byte.value)
-            count.value = k - needed.value + self.row_sum(ones(*tied.values))
+            count.value = k - needed.value + self.row_sum(ones(*tied.value))
             too_many.value, byte.value = any_lane(count.value > room), byte.value - 1
         with when(too_many.value):
-            tied.values, count.value = self.first_in_row(tied.values, needed.value), k
+            tied.value, count.value = self.first_in_row(tied.value, needed.value), k
         return Sifted(
-            ahead.joined_with(tied.values), count.value, key.value, too_many.value, tied.values
+            ahead.joined_with(tied.value), count.value, key.value, too_many.value, tied.value
         )
 
     def first_in_row(self, masks: Masks, count: Int32) -> Masks:

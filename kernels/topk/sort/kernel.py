@@ -24,7 +24,7 @@ from kernels.encoding import INT_MIN, LOWEST_BITS, Format, ordered, position_of,
 from kernels.primitives.block.reduce import Meeting
 from kernels.primitives.block.softmax import in_registers
 from kernels.primitives.dsl import ptx
-from kernels.primitives.dsl.flow import Var, Vars, choose, repeat, when
+from kernels.primitives.dsl.flow import Var, choose, otherwise, repeat, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.ranges import Ranges
@@ -113,21 +113,21 @@ class Sort(Kernel):
         winners = self.first_of(winners, real, missing)
         ptx.wait_for_copies()
         self.store(View(values, item).at(origin), count, winners, shared.exchange)
-        found = Vars(slots)
+        found = Var(slots)
         with when(is_whole):
-            found.values = self.first_of([first + slot for slot in slots], real, -1)
-        with when(~is_whole):
-            found.values = [shared.indices[slot] for slot in slots]
-        self.store(View(indices, WORD).at(origin), count, found.values, shared.exchange)
+            found.value = self.first_of([first + slot for slot in slots], real, -1)
+        with otherwise():
+            found.value = [shared.indices[slot] for slot in slots]
+        self.store(View(indices, WORD).at(origin), count, found.value, shared.exchange)
 
     def load(self, row: View, count: Int32, flip: Int32) -> list[Int32]:
         """This thread's strided slots."""
         mine = row.at(thread_index())
         padding = flip ^ LOWEST_BITS
-        loaded = Vars([padding] * self.items)
+        loaded = Var([padding] * self.items)
         for steps in self.strides_below(count):
-            loaded.values = [mine.get(step, where, padding) for step, where in steps]
-        return loaded.values
+            loaded.value = [mine.get(step, where, padding) for step, where in steps]
+        return loaded.value
 
     def fetch_indices(self, given: View, count: Int32, shared: Shared) -> None:
         """Starts to copy them to shared memory."""
@@ -145,16 +145,16 @@ class Sort(Kernel):
         """Each stride, and whether its slot is in use. A full row runs a copy with no tests."""
         with when(count == self.slots):
             yield [(step, None) for step in self.strides]
-        with when(count != self.slots):
+        with otherwise():
             yield [(step, step < count - thread_index()) for step in self.strides]
 
     def first_of(self, ranked: list[Any], count: Int32, filler: Any) -> list[Any]:
         """This thread's ranks, with `filler` instead of those from `count` on."""
-        result = Vars(ranked)
+        result = Var(ranked)
         left = count - thread_index() * self.items
         with when(left < self.items):
-            result.values = [choose(i < left, it, filler) for i, it in enumerate(ranked)]
-        return result.values
+            result.value = [choose(i < left, it, filler) for i, it in enumerate(ranked)]
+        return result.value
 
     def sort_halves(self, elements: list[Int32], shared: Shared) -> Ranked:
         words = self.labelled(list(map(ordered, elements)), thread_index(), self.threads)
@@ -166,24 +166,24 @@ class Sort(Kernel):
         exchange = shared.exchange
         for step, it in zip(self.strides, elements, strict=True):
             shared.keys.at(thread)[step] = ordered(it)
-        words = Vars(self.labelled(coarse_keys(elements, shared.meeting), thread, self.threads))
-        keys = Vars(words.values)
-        slots = Vars(words.values)
+        words = Var(self.labelled(coarse_keys(elements, shared.meeting), thread, self.threads))
+        keys = Var(words.value)
+        slots = Var(words.value)
         stage = Var(Int32(COARSE))
         with repeat(lambda: stage.value != DONE):  # A loop keeps one copy of the network.
-            found = Vars([position_of(word, self.mask) for word in sort(words.values, exchange)])
+            found = Var([position_of(word, self.mask) for word in sort(words.value, exchange)])
             sync_block()
             with when(stage.value == HIGH):
-                found.values = self.slots_at(found.values, slots.values, exchange)
-            keys.values, slots.values = [shared.keys[it] for it in found.values], found.values
-            words.values = self.labelled(keys.values, thread * self.items, 1)  # For HIGH.
+                found.value = self.slots_at(found.value, slots.value, exchange)
+            keys.value, slots.value = [shared.keys[it] for it in found.value], found.value
+            words.value = self.labelled(keys.value, thread * self.items, 1)  # For HIGH.
             stage.value = stage.value + 1
             with when(stage.value == LOW):
                 stage.value = choose(self.repaired(keys, slots, shared), Int32(DONE), LOW)
                 with when(stage.value == LOW):
                     lows = [(shared.keys.at(thread)[step] << 16) ^ INT_MIN for step in self.strides]
-                    words.values = self.labelled(lows, thread, self.threads)
-        return keys.values, slots.values
+                    words.value = self.labelled(lows, thread, self.threads)
+        return keys.value, slots.value
 
     def slots_at(self, ranks: list[Int32], slots: list[Int32], exchange: Slots) -> list[Int32]:
         """The slots that the sort before this one gave these ranks."""
@@ -196,14 +196,14 @@ class Sort(Kernel):
     def labelled(self, keys: list[Int32], first: Int32, step: int) -> list[Int32]:
         return [tag(key, self.mask - first - i * step, self.mask) for i, key in enumerate(keys)]
 
-    def repaired(self, keys: Vars, slots: Vars, shared: Shared) -> Boolean:
+    def repaired(self, keys: Var, slots: Var, shared: Shared) -> Boolean:
         """Whether swaps within each warp left the whole block's keys descending."""
         done = swap_until_sorted(keys, slots, WARP, _MOST_PASSES)
         if self.threads == WARP:
             return done
         lane = lane_index()
         warp = warp_index()
-        ends = [shuffle_from(keys.values[0], 0), keys.values[-1], Int32(done), Int32(0)]
+        ends = [shuffle_from(keys.value[0], 0), keys.value[-1], Int32(done), Int32(0)]
         shared.ends.set(warp, ends, lane == WARP - 1)
         sync_block()
         first, last, descends, _ = shared.ends[lane & (self.threads // WARP - 1)]

@@ -13,7 +13,7 @@ from typing import Any
 from cutlass import Boolean, Int32, cute
 
 from kernels.encoding import Format, ordered
-from kernels.primitives.dsl.flow import Var, Vars, choose, loop, repeat, when
+from kernels.primitives.dsl.flow import Var, choose, loop, repeat, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.scalar import block_index, divide, floor_log2, minimum, thread_index
 from kernels.primitives.dsl.views import WORD, View, element
@@ -54,15 +54,15 @@ class Merge(Kernel):
         mine = block * self.span >> run_shift
         runs = (k - 1 >> run_shift) + 1
         first = mine & -fan_in
-        ranks = Vars([slot - (mine - first << run_shift) for slot in slots])
+        ranks = Var([slot - (mine - first << run_shift) for slot in slots])
         for other in loop(first, minimum(first + fan_in, runs)):
             with when(other != mine):
                 start = other << run_shift
                 length = minimum(k - start, Int32(1) << run_shift)
                 ahead = count_ahead(source.at(start).held(), length, flip, keys, other < mine)
-                ranks.values = [a + b for a, b in zip(ranks.values, ahead, strict=True)]
+                ranks.value = [a + b for a, b in zip(ranks.value, ahead, strict=True)]
 
-        for slot, rank, (value, index) in zip(slots, ranks.values, winners, strict=True):
+        for slot, rank, (value, index) in zip(slots, ranks.value, winners, strict=True):
             View(values, item).row(row, k).set(rank, choose(index < 0, missing, value), slot < k)
             View(indices, WORD).row(row, k).set(rank, index, slot < k)
 
@@ -71,14 +71,14 @@ def count_ahead(
     run: View, length: Int32, flip: Int32, keys: list[Int32], wins_ties: Boolean
 ) -> list[Int32]:
     """How many of a sorted run come before each key."""
-    counts = Vars([Int32(0)] * len(keys))
+    counts = Var([Int32(0)] * len(keys))
     step = Var(Int32(1) << floor_log2(length))
     with repeat(lambda: step.value != 0):
-        trials = [minimum(count + step.value, length) for count in counts.values]
+        trials = [minimum(count + step.value, length) for count in counts.value]
         theirs = [ordered(run[trial - 1] ^ flip) for trial in trials]
-        counts.values = [
+        counts.value = [
             choose((rival > key) | (wins_ties & (rival == key)), trial, count)
-            for key, rival, trial, count in zip(keys, theirs, trials, counts.values, strict=True)
+            for key, rival, trial, count in zip(keys, theirs, trials, counts.value, strict=True)
         ]
         step.value = step.value >> 1
-    return counts.values
+    return counts.value
