@@ -1,14 +1,15 @@
 """All that needs inline PTX.
 
 The DSL has no predicated memory access, and no way to keep the compiler from rewriting an
-instruction. A few of its functions are also slow to trace.
+instruction. Its `inline_ptx` cannot replace `asm`: it returns no operand that is both read and
+written, as the result of a predicated load is, and allows none in a pure instruction.
 """
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from cutlass import Boolean, Float32, Int32, Int64
-from cutlass._mlir.dialects import arith, llvm, nvvm
+from cutlass._mlir.dialects import llvm
 
 from kernels.encoding import CHUNK_BYTES
 from kernels.primitives.dsl.tracing import traced
@@ -141,15 +142,6 @@ def sync_cluster() -> None:
 
 
 # Integers.
-
-
-def thread_index() -> Int32:
-    return Int32(nvvm.read_ptx_sreg_tid_x(Int32.mlir_type))
-
-
-def extreme(how: str, a: Int32, b: Int32) -> Int32:
-    """The "min" or the "max". Sorting networks are made of these."""
-    return Int32(getattr(arith, f"{how}si")(traced(a), traced(b)))
 
 
 def ones_after(count: Int32) -> Int32:

@@ -7,7 +7,6 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from kernels.primitives.dsl.ptx import add_where
-from kernels.primitives.dsl.ptx import thread_index as thread_index
 
 maximum, minimum = cutlass.max, cutlass.min
 
@@ -55,6 +54,10 @@ def blend(mask: Int32, a: Int32, b: Int32) -> Int32:
 
 def count(conditions: Iterable[Boolean], start: Int32 | int = 0) -> Int32:
     return reduce(lambda total, condition: add_where(condition, total, 1), conditions, Int32(start))
+
+
+def thread_index() -> Int32:
+    return cute.arch.thread_idx()[0]
 
 
 def block_index() -> Int32:

@@ -1,15 +1,12 @@
 """The operations of `networks.LaneTopK` on a real warp."""
 
-from functools import partial
-
 from cutlass import Int32
 
 from kernels.encoding import INT_MIN
 from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.flow import choose
+from kernels.primitives.dsl.scalar import maximum, minimum
 from kernels.primitives.warp.collective import lane_index, shuffle_xor
-
-minimum, maximum = partial(ptx.extreme, "min"), partial(ptx.extreme, "max")
 
 
 class WarpOps:
