@@ -25,6 +25,7 @@ class Fit(NamedTuple):
 
     def constants(self, lanes: int) -> dict[str, int]:
         """The kernel's arguments that it fixes, for a token of `lanes` lanes. rules.py has them."""
+        # The logits also rank for a softmax with `group_top=1`, which keeps their order.
         by_best = self.score == "softmax" and self.group_top == 1
         return {
             "dtype": DTYPES[self.dtype],

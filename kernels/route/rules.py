@@ -10,6 +10,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 from kernels.encoding import INT_MIN, ordered
 from kernels.primitives.dsl import floats
 from kernels.primitives.dsl.flow import Var, choose, steps, when
+from kernels.primitives.dsl.kernel import Pointer
 from kernels.primitives.dsl.ptx import lower_or_nan, times, touch
 from kernels.primitives.dsl.scalar import count
 from kernels.primitives.dsl.views import HALF_WORD, WORD, View
@@ -47,13 +48,28 @@ def unpacked(pairs: Sequence[Int32], dtype: str) -> list[Float32]:
     return [floats.to_float(half, dtype) for pair in pairs for half in (pair << 16, pair)]
 
 
+class Call(NamedTuple):
+    """The arrays of a forward kernel, and their sizes."""
+
+    logits: Pointer  # (rows, n)
+    bias: Pointer  # (n,) float32, or 0
+    weights: Pointer  # (rows, k) float32
+    experts: Pointer  # (rows, k)
+    chosen: Pointer  # (rows, k): the experts' logits in float32, or 0
+    rows: Int64
+    n: Int32
+    k: Int32
+    dtype: Int32
+    group_size: Int32
+
+
 class Rules(NamedTuple):
     """The arguments that every forward kernel ends with."""
 
-    scale: Float32
     score: Int32
     by_logits: Int32  # The logits rank as they are, with no scores.
     normalize: Int32
+    scale: Float32
     groups: Int32
     kept_groups: Int32
     group_top: Int32
@@ -172,8 +188,7 @@ def facts(constants: Mapping[str, int]) -> dict[str, Any]:
     return {"dtypes": DTYPES, "scores": SCORES, "constants": constants}
 
 
-def fitted(constants: Mapping[str, int], *arguments: Int32) -> Sequence[Int32]:
-    """The arguments, or a fit's constants in the same order, which remove branches and loops."""
-    for argument in arguments:
-        touch(argument)
-    return [Int32(value) for value in constants.values()] or arguments
+def fitted(constants: Mapping[str, int], record: Any) -> Any:
+    """The record, with a fit's constant for each field that has one. Those remove branches."""
+    touch(*(it for it in record if isinstance(it, Int32)))
+    return record._replace(**{it: Int32(constants[it]) for it in record._fields if it in constants})

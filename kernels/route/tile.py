@@ -7,8 +7,8 @@ Each lane then judges the group of its own segment, so every group starts on a l
 
     slots   | 0 1 2 3 | 4 5 _ _ | 6 7 8 9 | 10 11 _ _ |        two groups of six, in two lanes each
 
-A tiny token has one lane, which judges all its groups. The tournament selects
-exactly, and the winners' logits are read again for the weights.
+A tiny token has one lane, which judges all its groups. The tournament selects exactly, and
+the winners' logits are read again for the weights.
 """
 
 import math
@@ -21,7 +21,6 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from kernels.encoding import LOWEST_BITS, QUAD, Format
 from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
-from kernels.primitives.dsl.kernel import Pointer
 from kernels.primitives.dsl.ptx import times, touch
 from kernels.primitives.dsl.scalar import divide, maximum, minimum, permute
 from kernels.primitives.dsl.views import CHUNK, FLOAT, HALF_WORD, WORD, Item, View, words
@@ -30,7 +29,7 @@ from kernels.primitives.warp.tile import Tile
 from kernels.primitives.warp.tiled import TiledKernel, Window
 from kernels.primitives.warp.tournament import Tournament
 from kernels.route import TileSpec
-from kernels.route.rules import Logits, Rules, facts, fitted, unpacked
+from kernels.route.rules import Call, Logits, Rules, facts, fitted, unpacked
 from kernels.route.scores import Across, Total, softmax_terms
 
 _MOST_IN_LANE = 16  # Slots whose groups one lane judges. It compares every pair of them.
@@ -50,7 +49,7 @@ class ExpertLayout(NamedTuple):
 
     segment: int
     is_full: Boolean  # Whether every slot has one.
-    group_size: Int32
+    group_size: Int32  # Experts that lie side by side, with no unused slot between them.
     rules: Rules
 
     def _group(self, slot: Int32) -> Int32:
@@ -90,54 +89,38 @@ class TileRouter(TiledKernel):
         return self.spec.lanes == 1 and self.segment <= _MOST_IN_LANE and not self.fit
 
     @cute.kernel(preprocess=False)
-    def kernel(
-        self,
-        logits: Pointer,  # (rows, n)
-        bias: Pointer,  # (n,) float32, or 0
-        weights: Pointer,  # (rows, k) float32
-        experts: Pointer,  # (rows, k)
-        chosen: Pointer,  # (rows, k): the experts' logits in float32, or 0
-        rows: Int64,
-        n: Int32,
-        k: Int32,
-        dtype: Int32,
-        group_size: Int32,
-        score: Int32,
-        by_logits: Int32,
-        normalize: Int32,
-        scale: Float32,
-        groups: Int32,
-        kept_groups: Int32,
-        group_top: Int32,
-        group_shift: Int32,
-    ) -> None:
-        ruling = score, by_logits, normalize, groups, kept_groups, group_top, group_shift
-        dtype, n, k, *settings, group_size = fitted(self.fit, dtype, n, k, *ruling, group_size)
-        rules = Rules(scale, *settings)
-        source = Logits(logits, dtype)
+    def kernel(self, call: Call, rules: Rules) -> None:
+        call, rules = fitted(self.fit, call), fitted(self.fit, rules)
+        source, bias = Logits(call.logits, call.dtype), View(call.bias, WORD)
         across = partial(reduce_lanes, lanes=self.spec.lanes)
-        adjacent = n if self.lane_holds_groups else group_size
-        layout = ExpertLayout(self.segment, n == self.spec.n, adjacent, rules)
-        touch(bias)  # A fit may have no use for it.
-        with self.my_tile(rows) as (tile, window):
-            biases = partial(self.load_biases, View(bias, WORD), layout, ~rules.ranks_softmax)
+        adjacent = call.n if self.lane_holds_groups else call.group_size
+        layout = ExpertLayout(self.segment, call.n == self.spec.n, adjacent, rules)
+        touch(call.bias)  # A fit may have no use for it.
+        with self.my_tile(call.rows) as (tile, window):
+            # 1. Fill the tile with score + bias, or with logits that rank or await a softmax.
+            biases = partial(self.load_biases, bias, layout, ~rules.ranks_softmax)
             early = biases() if self.fit else None  # Only a fit has the registers to load ahead.
-            loaded = self.load_logits(window, source, n, layout)
+            loaded = self.load_logits(window, source, call.n, layout)
             self.fill(tile, rules.ranking(loaded, early or biases()), layout)
-            total = self.take_softmax(tile, View(bias, WORD), layout, across, group_size)
-            self.drop_groups(tile, rules, group_size)
-            # A 16-bit logit leaves room for its position, so no second selection is needed.
+
+            # 2. Take any softmax, which needs whole rows, and then rule out the losing groups.
+            total = self.take_softmax(tile, bias, layout, across, call.group_size)
+            self.drop_groups(tile, rules, call.group_size)
+
+            # 3. Select. A 16-bit logit leaves room for its position, which spares a second round.
             has_room = (rules.by_logits != 0) & ~source.is_wide
             winners, slots = Tournament(self.spec, self.fmt).select(tile, Int32(0), 0, has_room)
-            found = list(map(layout.expert, slots))
+            experts = list(map(layout.expert, slots))
 
-            ranks = self.my_ranks(window, k)
-            picked = self.chosen_logits(winners, found, ranks, source, n, rules)
-            results = [it.bitcast(Int32) for it in rules.weights(picked, ranks.real, total, across)]
-            self.store(window, Int32(0), k, (weights, experts), results, found)
-            with when(chosen != 0):
+            # 4. Compute the weights from the winners' logits, and save those for the gradient.
+            ranks = self.my_ranks(window, call.k)
+            picked = self.chosen_logits(winners, experts, ranks, source, call.n, rules)
+            weights = [it.bitcast(Int32) for it in rules.weights(picked, ranks.real, total, across)]
+            self.store(window, Int32(0), call.k, (call.weights, call.experts), weights, experts)
+            with when(call.chosen != 0):
                 for i, (logit, ok) in enumerate(zip(picked, ranks.stored, strict=True)):
-                    View(chosen, FLOAT).row(ranks.token, k).set(ranks.first + i, logit, ok)
+                    chosen = View(call.chosen, FLOAT).row(ranks.token, call.k)
+                    chosen.set(ranks.first + i, logit, ok)
 
     def my_ranks(self, window: Window, k: Int32) -> Ranks:
         row = divide(lane_index(), self.spec.lanes)[0]
@@ -155,7 +138,7 @@ class TileRouter(TiledKernel):
         n: Int32,
         rules: Rules,
     ) -> list[Float32]:
-        """They are the winners themselves if the logits rank, and are otherwise read again."""
+        """If the logits rank, the winners are logits. Otherwise the logits are read again."""
         picked = Var([winner.bitcast(Float32) for winner in winners])
         with when(rules.by_logits == 0):
             pairs = zip(experts, ranks.stored, strict=True)
@@ -222,7 +205,7 @@ class TileRouter(TiledKernel):
         return logits.value
 
     def fill(self, tile: Tile, ranking: list[Float32], layout: ExpertLayout) -> None:
-        """From this lane's quads. Unused slots get the lowest value, and lose every tie."""
+        """Stores this lane's quads. Unused slots get the lowest value, and lose every tie."""
         _store_quads(self.quads_in(tile), ranking)
         with when(~layout.is_full):
             sync_warp()
@@ -240,7 +223,7 @@ class TileRouter(TiledKernel):
     def take_softmax(
         self, tile: Tile, bias: View, layout: ExpertLayout, across: Across, group_size: Int32
     ) -> Total:
-        """If it ranks, score + bias then replaces the logits in the tile."""
+        """The softmax's total. If the softmax ranks, score + bias replaces the tile's logits."""
         total = Var(Total(Float32(0), Float32(0)))
         with when(layout.rules.needs_softmax):
             logits = Var(_read_quads(self.my_segment(tile)))
@@ -262,6 +245,7 @@ class TileRouter(TiledKernel):
         return total.value
 
     def drop_groups(self, tile: Tile, rules: Rules, group_size: Int32) -> None:
+        """Gives the lowest value to every expert of a group that is not kept."""
         with when(rules.kept_groups < rules.groups):
             segment = self.my_segment(tile)
             lowest = Int32(LOWEST_BITS).bitcast(Float32)

@@ -19,9 +19,9 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from kernels.encoding import INT_MIN, QUAD, Format, ordered
 from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, steps, when
-from kernels.primitives.dsl.kernel import Kernel, Pointer
+from kernels.primitives.dsl.kernel import Kernel
 from kernels.primitives.dsl.layout import Arena
-from kernels.primitives.dsl.ptx import add_where, highest_bit
+from kernels.primitives.dsl.ptx import add_where, highest_bit, touch
 from kernels.primitives.dsl.scalar import block_index, maximum, minimum
 from kernels.primitives.dsl.views import FLOAT, HALF_WORD, WORD, Item, View, words
 from kernels.primitives.warp import networks
@@ -40,7 +40,7 @@ from kernels.primitives.warp.collective import (
     warp_index,
 )
 from kernels.route import WarpSpec
-from kernels.route.rules import NEGATIVE_INFINITY, Logits, Rules, facts, fitted, unpacked
+from kernels.route.rules import NEGATIVE_INFINITY, Call, Logits, Rules, facts, fitted, unpacked
 from kernels.route.scores import fmax
 
 _WARPS = 4  # Tokens per block: more would leave SMs idle on a small batch.
@@ -78,31 +78,14 @@ class WarpRouter(Kernel):
     @cute.kernel(preprocess=False)
     def kernel(
         self,
-        logits: Pointer,  # (rows, n)
-        bias: Pointer,  # (n,) float32, or 0
-        weights: Pointer,  # (rows, k) float32
-        experts: Pointer,  # (rows, k)
-        chosen: Pointer,  # (rows, k): the experts' logits in float32, or 0
-        rows: Int64,
-        n: Int32,
-        k: Int32,
-        dtype: Int32,
-        group_size: Int32,
+        call: Call,
         per_lane: Int32,  # Experts per lane. A group's last lanes may have fewer.
-        score: Int32,
-        by_logits: Int32,
-        normalize: Int32,
-        scale: Float32,
-        groups: Int32,
-        kept_groups: Int32,
-        group_top: Int32,
-        group_shift: Int32,
+        rules: Rules,
     ) -> None:
-        ruling = score, by_logits, normalize, groups, kept_groups, group_top, group_shift
-        dtype, n, k, *settings, group_size, per_lane = fitted(
-            self.fit, dtype, n, k, *ruling, group_size, per_lane
-        )
-        rules = Rules(scale, *settings)
+        call, rules = fitted(self.fit, call), fitted(self.fit, rules)
+        logits, bias, weights, experts, chosen, rows, n, k, dtype, group_size = call
+        touch(per_lane)
+        per_lane = Int32(self.fit.get("per_lane", per_lane))
         groups, group_shift = rules.groups, rules.group_shift
         lane = lane_index()
         token = Int64(block_index()) * _WARPS + Int64(warp_index())

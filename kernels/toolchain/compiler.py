@@ -36,8 +36,7 @@ def _assemble(kernel: Kernel, arch: str) -> tuple[bytes, str, str]:
     with tempfile.TemporaryDirectory() as dump, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Skip auto `preferred_smem_carveout`")  # Host code only.
         options = f"--gpu-arch {arch} --keep-cubin --keep-ptx --dump-dir {dump}"
-        arguments = [kind(1) for kind in kernel.parameters().values()]
-        result = _compile(kernel, Int32(1), *arguments, options=options)
+        result = _compile(kernel, Int32(1), *kernel.examples().values(), options=options)
         (symbol,) = result.kernel_info
         cubin, ptx = result.__cubin__, result.__ptx__
     if arch in ASSEMBLERS:

@@ -35,9 +35,23 @@ class Kernel:
             "softmax_codes": floats.codes(self.fmt),
         }
 
+    def examples(self) -> dict[str, Any]:
+        """An argument for each parameter, to trace the kernel with."""
+
+        def example(kind: Any) -> Any:
+            is_record = issubclass(kind, tuple)
+            return kind(*map(example, kind.__annotations__.values())) if is_record else kind(1)
+
+        parameters = inspect.signature(self.kernel).parameters
+        return {name: example(it.annotation) for name, it in parameters.items()}
+
     def parameters(self) -> dict[str, Any]:
-        signature = inspect.signature(self.kernel)
-        return {name: parameter.annotation for name, parameter in signature.parameters.items()}
+        """The type of each scalar that a launch passes. A named tuple stands for its fields."""
+        return {
+            name: type(scalar)
+            for whole, it in self.examples().items()
+            for name, scalar in (it._asdict() if isinstance(it, tuple) else {whole: it}).items()
+        }
 
     @cute.jit
     def __call__(self, blocks: Int32, *arguments: Any) -> None:

@@ -40,16 +40,11 @@ class Backward(PatchKernel):
         inputs = View(indices, WORD), View(cotangent, raw(fmt.size)), View(weights, raw(fmt.size))
         with self.patch(gradient, inputs, geometry, reads_last=softmax != 0) as winners:
             columns, *rest = winners.loaded
-            incoming, probabilities = ([word << fmt.low_bits for word in it] for it in rest)
+            incoming, saved = ([word << fmt.low_bits for word in it] for it in rest)
             winners.elements.value = incoming
             for dtype in floats.if_softmax(softmax, fmt):
-                g, p = (
-                    [floats.to_float(word, dtype) for word in it]
-                    for it in (incoming, probabilities)
-                )
-                g = [
-                    choose(index < 0, Float32(0), it) for index, it in zip(columns, g, strict=True)
-                ]
+                g, p = ([floats.to_float(word, dtype) for word in it] for it in (incoming, saved))
+                g = [choose(at < 0, Float32(0), it) for at, it in zip(columns, g, strict=True)]
                 result = self.through_softmax(g, p, row_shift, winners.meeting)
                 winners.elements.value = [floats.from_float(value, dtype) for value in result]
 
