@@ -50,7 +50,7 @@ RANGED = [
     (3, 70001, 50),
 ]
 UNSORTED = [(16, 40001, 700), (3, 140001, 2048), (140, 5003, 200), (1, 2**20 + 3, 40000)]
-# Lanes, a warp, a block in registers and on the row, and teams.
+# Lanes, a warp, a block in registers and on the row, and clusters.
 SAMPLERS = [(67, 13), (16, 301), (16, 3001), (48, 20011), (6, 140001)]
 MASKS = [(301, 13), (67, 250), (19, 2048), (16, 9001), (3, 140001)]
 ROUTERS = [  # (tokens, experts, arguments): warps and tiles, fits and not, and both gradients.

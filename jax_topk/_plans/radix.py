@@ -10,20 +10,22 @@ from jax_topk._plans.target import Target
 from jax_topk._runtime.manifest import Kernel
 from jax_topk._runtime.program import Arguments, Launch, Plan
 
-_LEAST_PART = 8192  # Elements per block of a cluster: fewer cost more in exchanges than they save.
+_LEAST_PARTITION = (
+    8192  # Elements per block of a cluster: fewer cost more in exchanges than they save.
+)
 _LEAST_THREADS = 64
-_LEAST_SAMPLE_SHIFT = 4  # A larger sample costs more than the shorter list saves.
+_LEAST_PROBE_SHIFT = 4  # A larger probe costs more than the shorter list saves.
 # If no block has room for the whole list, a trend in the row overflows one, and costs many passes.
 # This allows for the risk: more would give up speed on even rows.
 _PASSES_IF_UNEVEN = 1.75
-_SAFE_SHARE = 0.9  # Of a block's room. A list that usually takes more often overflows it.
+_SAFE_FRACTION = 0.9  # Of a block's room. A list that usually takes more often overflows it.
 
 
 @dataclass(frozen=True)
 class Settings:
     threads: int
     cluster: int  # The most blocks per row: a power of two.
-    sample: int  # About this many elements. Fewer make a longer list.
+    probe: int  # About this many elements. Fewer make a longer list.
 
 
 def plan(problem: Problem, target: Target, rows: int) -> Plan | None:
@@ -39,31 +41,31 @@ def plan(problem: Problem, target: Target, rows: int) -> Plan | None:
 
 def _unsorted(problem: Problem, target: Target, rows: int) -> Plan | None:
     settings = tuned(problem, target, rows)
-    by_teams = with_settings(problem, target, settings)
-    (launch,) = by_teams.launches
+    by_clusters = with_settings(problem, target, settings)
+    (launch,) = by_clusters.launches
     passes, spread = _passes(problem, launch), giant.work(problem, target, rows)
     if giant.pays(target, rows, problem.row_bytes, launch.cluster, passes, spread):
         return giant.plan(problem, target, rows)
-    wants_cluster = settings.cluster > 2 and problem.n > 8 * _LEAST_PART
+    wants_cluster = settings.cluster > 2 and problem.n > 8 * _LEAST_PARTITION
     long_serves = problem.k <= MOST_IN_BLOCK and not problem.mask
-    return None if wants_cluster and long_serves and not target.has_clusters else by_teams
+    return None if wants_cluster and long_serves and not target.has_clusters else by_clusters
 
 
 def _passes(problem: Problem, launch: Launch) -> float:
-    """How many times teams read their rows."""
+    """How many times clusters read their rows."""
     arguments: Any = launch.arguments
     if not arguments["most_listed"] or problem.has_ks:
         return 2 + problem.element_bytes  # Histograms, a count and the writing.
-    shift = arguments["sample_shift"]
+    shift = arguments["probe_shift"]
     usual_list = _at_most(launch.kernel, problem.k / 2**shift) << shift
-    return 1 if usual_list <= _SAFE_SHARE * arguments["capacity"] else _PASSES_IF_UNEVEN
+    return 1 if usual_list <= _SAFE_FRACTION * arguments["capacity"] else _PASSES_IF_UNEVEN
 
 
 def tuned(problem: Problem, target: Target, rows: int) -> Settings:
     cluster = target.wave_cluster(rows)
-    more = {"cluster": cluster, "part_bytes": problem.row_bytes // cluster}
+    more = {"cluster": cluster, "partition_bytes": problem.row_bytes // cluster}
     rule = target.settings("radix", rows, problem.row_bytes, problem.k, **more)
-    return Settings(**{"cluster": cluster, "sample": 2048 * max(cluster, 4), **rule})
+    return Settings(**{"cluster": cluster, "probe": 2048 * max(cluster, 4), **rule})
 
 
 def _at_most(kernel: Kernel, expected: float) -> int:
@@ -72,18 +74,18 @@ def _at_most(kernel: Kernel, expected: float) -> int:
 
 
 def list_length(kernel: Kernel, k: int, shift: int) -> int:
-    """What holds all that reaches the bound, for a sample of one part in 2**shift."""
+    """What holds all that reaches the bound, for a probe of 1 / 2**shift of the row."""
     rank = _at_most(kernel, k / 2**shift)
     return _at_most(kernel, rank + (rank >> kernel["slack_shift"]) + 2) << shift
 
 
-def team_size(most: int, n: int, target: Target) -> int:
-    most = min(most, target.most_cluster, max(n // _LEAST_PART, 1))
+def cluster_size(most: int, n: int, target: Target) -> int:
+    most = min(most, target.most_cluster, max(n // _LEAST_PARTITION, 1))
     return 1 << most.bit_length() - 1 if target.has_clusters else 1
 
 
-def sample_shift(n: int, sample: int) -> int:
-    return max(round(math.log2(n / sample)), _LEAST_SAMPLE_SHIFT)
+def probe_shift(n: int, probe: int) -> int:
+    return max(round(math.log2(n / probe)), _LEAST_PROBE_SHIFT)
 
 
 def room(kernel: Kernel, target: Target) -> int:
@@ -94,10 +96,10 @@ def room(kernel: Kernel, target: Target) -> int:
 
 def with_settings(problem: Problem, target: Target, settings: Settings) -> Plan:
     n, k = problem.n, problem.k
-    cluster = team_size(settings.cluster, n, target)
-    # Where a list does not fit, a larger sample shortens it, and a narrower block leaves more room.
-    tuned_shift = sample_shift(n, settings.sample)
-    shifts = range(tuned_shift, min(tuned_shift, _LEAST_SAMPLE_SHIFT + cluster // 8) - 1, -1)
+    cluster = cluster_size(settings.cluster, n, target)
+    # Where a list does not fit, a larger probe shortens it, and a narrower block leaves more room.
+    tuned_shift = probe_shift(n, settings.probe)
+    shifts = range(tuned_shift, min(tuned_shift, _LEAST_PROBE_SHIFT + cluster // 8) - 1, -1)
     widths = (settings.threads >> halvings for halvings in range(3))
     kernels = [
         target.manifest.only("cut_edge" if problem.mask else "cut", problem.bits, threads=it)
@@ -114,13 +116,13 @@ def with_settings(problem: Problem, target: Target, settings: Settings) -> Plan:
     kernel, shift, capacity = kernels[0], tuned_shift, 0  # With no list, if none fits.
     if listing := next(fitting, None):
         kernel, shift = listing
-        part = ceil_div(n, cluster) + 2 * kernel["tile"]
-        capacity = min(list_length(kernel, k, shift), part, room(kernel, target))
+        partition = ceil_div(n, cluster) + 2 * kernel["tile"]
+        capacity = min(list_length(kernel, k, shift), partition, room(kernel, target))
     arguments: Arguments = {
         **problem.radix_arguments(),
         "most_listed": k if capacity else 0,
-        "team_shift": cluster.bit_length() - 1,
+        "cluster_shift": cluster.bit_length() - 1,
         "capacity": capacity - capacity % kernel["capacity_step"],
-        "sample_shift": shift,
+        "probe_shift": shift,
     }
     return Plan([Launch(kernel, arguments, blocks_per_row=cluster, cluster=cluster)])

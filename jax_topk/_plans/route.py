@@ -1,4 +1,4 @@
-"""Plans for kernels/route: one launch each way."""
+"""Plans for kernels/route: one launch forward, and one backward."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace

@@ -13,7 +13,9 @@ from jax_topk._runtime.program import ANY_ROWS, Plan, Plans
 
 _SM_THREADS = 1024  # Resident, at the 64 registers that the kernels for long rows may use.
 _LEAST_THREADS = 64
-_CLUSTER_SHARE = 0.8  # Of the multiprocessors. A cluster keeps to one group, so some are left over.
+_CLUSTER_FRACTION = (
+    0.8  # Of the multiprocessors. A cluster keeps to one group, so some are left over.
+)
 
 
 @cache
@@ -53,7 +55,7 @@ class Target:
 
     def wave_cluster(self, rows: int) -> int:
         """The largest cluster at which every block has a multiprocessor to itself."""
-        fitting = (it for it in (16, 8, 4) if rows * it <= _CLUSTER_SHARE * self.multiprocessors)
+        fitting = (it for it in (16, 8, 4) if rows * it <= _CLUSTER_FRACTION * self.multiprocessors)
         return next(fitting, 2 if 2 * rows <= self.multiprocessors else 1)
 
     def settings(

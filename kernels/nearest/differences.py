@@ -11,8 +11,8 @@ from kernels.encoding import QUAD, Format
 from kernels.nearest import DifferencesSpec
 from kernels.nearest.minima import ACROSS, Bounds, Minima, Step
 from kernels.nearest.rows import add_terms
+from kernels.primitives.dsl.threads import lane_index
 from kernels.primitives.dsl.views import View, record
-from kernels.primitives.warp.collective import lane_index
 
 Point = list[Float32]
 

@@ -24,9 +24,16 @@ from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.flow import Var, loop, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.layout import Arena
-from kernels.primitives.dsl.scalar import block_index, divide, minimum, thread_index
+from kernels.primitives.dsl.scalar import divide, minimum
+from kernels.primitives.dsl.threads import (
+    WARP,
+    block_index,
+    lane_index,
+    sync_block,
+    thread_index,
+    warp_index,
+)
 from kernels.primitives.dsl.views import BYTE, CHUNK, FLOAT, Item, View
-from kernels.primitives.warp.collective import WARP, lane_index, sync_block, warp_index
 
 BAND = 16  # Groups. It is two tiles of the tensor cores, which gives a lane a whole chunk to write.
 ACROSS = BAND // QUAD  # Adjacent lanes share their queries, and each has a quad of the groups.

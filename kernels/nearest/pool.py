@@ -12,12 +12,13 @@ from typing import Any
 from cutlass import Boolean, Float32, Int32, Int64
 
 from kernels.encoding import QUAD, ordered
-from kernels.primitives.block.reduce import Meeting
+from kernels.primitives.block.scan import BlockScan
 from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.flow import Var, branches, choose, loop, repeat, when
-from kernels.primitives.dsl.scalar import count, minimum, thread_index
+from kernels.primitives.dsl.scalar import count, minimum
+from kernels.primitives.dsl.threads import WARP, sync_block, thread_index
 from kernels.primitives.dsl.views import View, record
-from kernels.primitives.warp.collective import WARP, count_upto, shuffle_from, sync_block
+from kernels.primitives.warp.collective import count_upto, shuffle_from
 
 NO_KEY = 2**63 - 1  # After every candidate. Its cost is a NaN, and its index is -1.
 _MOST_RANKED = 128  # Keys. A network sorts more with less work.
@@ -36,14 +37,14 @@ def index_of(key: Int64) -> Int32:
     return ptx.split(key)[0]
 
 
-def compact(meeting: Meeting, output: View, items: Sequence[tuple[Any, Boolean]]) -> Int32:
+def compact(scanner: BlockScan, output: View, items: Sequence[tuple[Any, Boolean]]) -> Int32:
     """Writes all threads' flagged items without gaps, and counts them. It ends in a barrier."""
     flags = [flag for _, flag in items]
-    if meeting.warps == len(flags) == 1:  # A vote has less latency than a scan.
+    if scanner.warps == len(flags) == 1:  # A vote has less latency than a scan.
         through = count_upto(flags[0])
         slot, total = through - Int32(flags[0]), shuffle_from(through, WARP - 1)
     else:
-        (slots,) = meeting.scan(count(flags))
+        (slots,) = scanner.scan(count(flags))
         slot, total = slots.before(), slots.total()
     for item, flag in items:
         output.set(slot, item, flag)
@@ -56,10 +57,10 @@ class Pool:
     """Every thread of the block must call each method. They own their barriers."""
 
     def __init__(
-        self, keys: View, capacity: Int32, k: Int32, meeting: Meeting, threads: int
+        self, keys: View, capacity: Int32, k: Int32, scanner: BlockScan, threads: int
     ) -> None:
         self.keys, self.capacity, self.k = keys, capacity, k
-        self.meeting, self.threads = meeting, threads
+        self.scanner, self.threads = scanner, threads
         self.limit = Var(Int64(NO_KEY))
         self.size, self._sorted = Var(Int32(0)), Var(Int32(0))
 
@@ -72,7 +73,7 @@ class Pool:
     def offer(self, key: Int64, where: Boolean, trims: Boolean) -> None:
         """It trims the pool if asked to, or if another offer might not fit."""
         offers = [(key, where & (key < self.limit.value))]
-        size = self.size.value + compact(self.meeting, self.keys.at(self.size.value), offers)
+        size = self.size.value + compact(self.scanner, self.keys.at(self.size.value), offers)
         self.size.value = size
         with when((size > self.capacity - self.threads) | (trims & self.is_untrimmed())):
             few, many = branches(size <= self._most_ranked)

@@ -17,8 +17,8 @@ from kernels.nearest.bounds import floats
 from kernels.nearest.minima import ACROSS, Bounds, Minima, Step
 from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.scalar import divide
+from kernels.primitives.dsl.threads import lane_index
 from kernels.primitives.dsl.views import FLOAT, View, words
-from kernels.primitives.warp.collective import lane_index
 
 _MOST_PIECE_BYTES = 64
 _QUERY_REGISTERS = 128  # A lane's. More queries share each load of a vector, until they spill.

@@ -16,9 +16,9 @@ from kernels.primitives.dsl.floats import reciprocal
 from kernels.primitives.dsl.flow import Var, choose, loop, repeat, when
 from kernels.primitives.dsl.kernel import Pointer
 from kernels.primitives.dsl.layout import Arena
-from kernels.primitives.dsl.scalar import block_index, maximum, minimum, thread_index
+from kernels.primitives.dsl.scalar import maximum, minimum
+from kernels.primitives.dsl.threads import block_index, sync_block, thread_index
 from kernels.primitives.dsl.views import FLOAT, WORD, View
-from kernels.primitives.warp.collective import sync_block
 
 
 class Refine(Refining):
@@ -89,9 +89,9 @@ class Refine(Refining):
         for place in loop(thread_index(), listed, self.threads):
             mine.value = maximum(mine.value, rank_of(bounds[place], numbers[place]))
         group, order = ptx.split(mine.value)
-        meeting = refiner.shared.meeting
-        (worst_order,) = meeting.reduce(("max", order))
+        scanner = refiner.shared.scanner
+        (worst_order,) = scanner.reduce(("max", order))
         sync_block()
-        (worst_group,) = meeting.reduce(("max", choose(order == worst_order, group, INT_MIN)))
+        (worst_group,) = scanner.reduce(("max", choose(order == worst_order, group, INT_MIN)))
         sync_block()
         return ptx.join(worst_order, worst_group)

@@ -16,19 +16,20 @@ from kernels.nearest.bounds import floats
 from kernels.nearest.pool import Pool, compact, key_of
 from kernels.nearest.rows import Matrix, Subwarp, add_terms
 from kernels.nearest.search import Query, rank_of
-from kernels.primitives.block.reduce import Meeting
+from kernels.primitives.block.scan import BlockScan
 from kernels.primitives.dsl.flow import Var, branches, choose, loop, repeat, when
 from kernels.primitives.dsl.kernel import Kernel
 from kernels.primitives.dsl.layout import Arena
-from kernels.primitives.dsl.scalar import maximum, minimum, thread_index
+from kernels.primitives.dsl.scalar import maximum, minimum
+from kernels.primitives.dsl.threads import lane_index, sync_block, thread_index
 from kernels.primitives.dsl.views import FLOAT, WIDE, WORD, View
-from kernels.primitives.warp.collective import any_lane, lane_index, shuffle_from, sync_block
+from kernels.primitives.warp.collective import any_lane, shuffle_from
 
 _SCANNED = 8  # Groups that a thread tests at once. More hide more latency, in a longer queue.
 
 
 class Shared(NamedTuple):
-    meeting: Meeting
+    scanner: BlockScan
     queue: View  # Each group's first member.
     pool: View
     query: View  # As float32, and then zeros for the rest of a piece.
@@ -42,9 +43,9 @@ class Refining(Kernel):
         self.resident_blocks = 768 // spec.threads  # With 64 registers, it would spill.
 
     def layout(self, arena: Arena, capacity: Any, d: Any) -> Shared:
-        meeting = Meeting.take(arena, self.threads)
+        scanner = BlockScan.take(arena, self.threads).unguarded
         queue, pool = arena.take(WORD, _SCANNED * self.threads), arena.take(WIDE, capacity)
-        return Shared(meeting, queue, pool, arena.take(FLOAT, d + self.fmt.per_chunk))
+        return Shared(scanner, queue, pool, arena.take(FLOAT, d + self.fmt.per_chunk))
 
 
 class Refiner:
@@ -53,7 +54,7 @@ class Refiner:
     def __init__(self, kernel: Refining, shared: Shared, query: Query, is_limited: bool) -> None:
         self.threads, self.shared, self.query = kernel.threads, shared, query
         self.search = search = query.search
-        self.pool = Pool(shared.pool, search.capacity, search.k, shared.meeting, self.threads)
+        self.pool = Pool(shared.pool, search.capacity, search.k, shared.scanner, self.threads)
         # If it `is_limited`, the budget is how many candidates may yet be scored.
         self.is_limited, self.budget = is_limited, Var(Int32(0))
         by_dtype = branches(search.wide_queries != 0)
@@ -110,7 +111,7 @@ class Refiner:
                 second = query.bounds(self.search.second).get(group, is_wanted & for_rest)
                 is_wanted &= ~for_rest | may_win(second)
             members.append((query.first_member(group, bound), is_wanted))
-        queued = compact(self.shared.meeting, self.shared.queue, members)
+        queued = compact(self.shared.scanner, self.shared.queue, members)
         self._score_queue(queued, for_rest, trims)
         return queued
 

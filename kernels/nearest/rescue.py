@@ -18,9 +18,9 @@ from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.flow import loop, when
 from kernels.primitives.dsl.kernel import Pointer
 from kernels.primitives.dsl.layout import Arena
-from kernels.primitives.dsl.scalar import block_index, divide, maximum, minimum, thread_index
+from kernels.primitives.dsl.scalar import divide, maximum, minimum
+from kernels.primitives.dsl.threads import block_index, sync_block, thread_index
 from kernels.primitives.dsl.views import WIDE, WORD, View
-from kernels.primitives.warp.collective import sync_block
 
 _FLAGS = 4  # That a thread reads. More make larger bands, whose hard queries get more blocks.
 _SLICES_PER_BLOCK = 4  # More even out the blocks' work, and leave more to merge.
@@ -93,7 +93,7 @@ class Rescue(Refining):
         places = [i * self.threads + thread_index() for i in range(_FLAGS)]
         queries = [place * bands + band for place in places]
         is_hard = [flags.get(q, it < size, 0) != 0 for q, it in zip(queries, places, strict=True)]
-        return compact(shared.meeting, hard, list(zip(queries, is_hard, strict=True)))
+        return compact(shared.scanner, hard, list(zip(queries, is_hard, strict=True)))
 
     def _slice(
         self, refiner: Refiner, flags: View, number: Int32, slices: Int32, list_of: Any
@@ -110,7 +110,7 @@ class Rescue(Refining):
         ptx.fence_for_other_blocks()
         sync_block()
         arrival = flags.fetch_add(refiner.query.number, Int32(1), thread_index() == 0)
-        (arrival,) = refiner.shared.meeting.reduce(("max", arrival))
+        (arrival,) = refiner.shared.scanner.reduce(("max", arrival))
         sync_block()
         with when(arrival == slices):
             ptx.fence_for_other_blocks()

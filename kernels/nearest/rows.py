@@ -12,7 +12,7 @@ from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.floats import to_float
 from kernels.primitives.dsl.flow import choose, loop, when
 from kernels.primitives.dsl.kernel import Pointer
-from kernels.primitives.dsl.scalar import block_index, thread_index
+from kernels.primitives.dsl.threads import block_index, thread_index
 from kernels.primitives.dsl.views import BYTE, CHUNK, WORD, View, element
 from kernels.primitives.warp.collective import reduce_run
 from kernels.spec import FLOATS

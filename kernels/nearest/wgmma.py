@@ -30,18 +30,19 @@ from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.flow import Var, branches, choose, loop, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.layout import Arena
-from kernels.primitives.dsl.scalar import blend, block_index, divide, minimum, thread_index
-from kernels.primitives.dsl.views import BYTE, CHUNK, WIDE, Item, View
-from kernels.primitives.warp import hopper
-from kernels.primitives.warp.collective import (
+from kernels.primitives.dsl.scalar import blend, divide, minimum
+from kernels.primitives.dsl.threads import (
     WARP,
-    any_lane,
+    block_index,
     lane_index,
-    shuffle_from,
     sync_block,
     sync_warp,
+    thread_index,
     warp_index,
 )
+from kernels.primitives.dsl.views import BYTE, CHUNK, WIDE, Item, View
+from kernels.primitives.warp import hopper
+from kernels.primitives.warp.collective import any_lane, shuffle_from
 from kernels.primitives.warp.hopper import BOX_BYTES, MAP_BYTES, TILE_ALIGNMENT, WARPGROUP, Barrier
 
 QUERIES, VECTORS = 128, 256  # Of a tile.

@@ -1,4 +1,4 @@
-"""A whole router in one launch each way. scores.py has its arithmetic, and warp.py its steps."""
+"""A whole router in one launch per direction. scores.py has its arithmetic, warp.py its steps."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple

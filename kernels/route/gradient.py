@@ -20,16 +20,10 @@ from kernels.primitives.block.patch import Geometry, PatchKernel
 from kernels.primitives.dsl import floats
 from kernels.primitives.dsl.flow import Var, choose, loop, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
-from kernels.primitives.dsl.scalar import below, block_index
+from kernels.primitives.dsl.scalar import below
+from kernels.primitives.dsl.threads import WARP, block_index, lane_index, sync_warp, warp_index
 from kernels.primitives.dsl.views import FLOAT, WORD, View, element
-from kernels.primitives.warp.collective import (
-    WARP,
-    lane_index,
-    reduce_lanes,
-    reduce_run,
-    sync_warp,
-    warp_index,
-)
+from kernels.primitives.warp.collective import reduce_lanes, reduce_run
 from kernels.route import SCORES, DenseGradientSpec, scores
 from kernels.route.scores import Total, fmax
 

@@ -13,8 +13,9 @@ from kernels.primitives.dsl.flow import Var, choose, steps, when
 from kernels.primitives.dsl.kernel import Pointer
 from kernels.primitives.dsl.ptx import lower_or_nan, times, touch
 from kernels.primitives.dsl.scalar import count
+from kernels.primitives.dsl.threads import lane_index
 from kernels.primitives.dsl.views import HALF_WORD, WORD, View
-from kernels.primitives.warp.collective import lane_index, shuffle_from, shuffle_xor
+from kernels.primitives.warp.collective import shuffle_from, shuffle_xor
 from kernels.route import DTYPES, SCORES, scores
 from kernels.route.scores import Across, Total, fmax
 

@@ -23,8 +23,9 @@ from kernels.encoding import LOWEST_BITS, QUAD, Format
 from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
 from kernels.primitives.dsl.ptx import times, touch
 from kernels.primitives.dsl.scalar import divide, maximum, minimum, permute
+from kernels.primitives.dsl.threads import WARP, lane_index, sync_warp
 from kernels.primitives.dsl.views import CHUNK, FLOAT, HALF_WORD, WORD, Item, View, words
-from kernels.primitives.warp.collective import WARP, lane_index, reduce_lanes, sync_warp
+from kernels.primitives.warp.collective import reduce_lanes
 from kernels.primitives.warp.tile import Tile
 from kernels.primitives.warp.tiled import TiledKernel, Window
 from kernels.primitives.warp.tournament import Tournament

@@ -22,22 +22,19 @@ from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, steps, whe
 from kernels.primitives.dsl.kernel import Kernel
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.ptx import add_where, highest_bit, touch
-from kernels.primitives.dsl.scalar import block_index, maximum, minimum
+from kernels.primitives.dsl.scalar import maximum, minimum
+from kernels.primitives.dsl.threads import WARP, block_index, lane_index, sync_warp, warp_index
 from kernels.primitives.dsl.views import FLOAT, HALF_WORD, WORD, Item, View, words
 from kernels.primitives.warp import networks
 from kernels.primitives.warp.collective import (
-    WARP,
     Combine,
     any_lane,
-    lane_index,
     over_warp,
     reduce_lanes,
     reduce_warp,
     shuffle_from,
     shuffle_up,
     shuffle_xor,
-    sync_warp,
-    warp_index,
 )
 from kernels.route import WarpSpec
 from kernels.route.rules import NEGATIVE_INFINITY, Call, Logits, Rules, facts, fitted, unpacked

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kernels.spec import FLOATS, Spec
 
-THREADS = 512  # A team has no more blocks than this has warps.
+THREADS = 512  # A cluster has no more blocks than this has warps.
 
 
 @dataclass(frozen=True)

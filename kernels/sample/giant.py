@@ -1,269 +1,245 @@
-"""The sampler for a giant row, on the whole GPU. Each block has a *part* of the row.
+"""The sampler for a giant row, on the whole GPU. Each block has a partition of the row.
 
-    PEAK      each part's largest logit, and the row's k
-    TOTAL     for a very long row, each part's whole mass, from which the masses get a finer unit
-    ...       if there is a top_k, the launches of kernels/topk/radix find the k-th
-    WEIGH     for top_p, histograms of mass over an ever narrower range of keys
-    ADD_UP    each part's kept mass, or its lowest kept logit
-    PICK      one block finds the part that holds the target, and draws within it
+Each launch takes one step, and passes its results on in the row's scratch.
 
-The masses are the integers of kernel.py, whose sums do not depend on how a row is shared out. So
-the cut and the token are the same. A cut that only top_k decides is the k-th, and takes no pass.
+    PEAK      each partition's largest logit; it also asks topk/radix/giant.py for the row's k-th
+    TOTAL     for a very long row, each partition's mass, from which the masses get a finer unit
+    ...       if there is a top_k, the launches of topk/radix/giant.py find the k-th
+    WEIGH     if there is a top_p, one launch for each pass of a radix select by mass
+    ADD_UP    each partition's kept mass, or its lowest kept logit
+    PICK      one block finds the partition that holds the target, and draws within it
+
+The masses are the integers of kernel.py, whose sums do not depend on how a row is divided. So the
+threshold and the token are the same. A threshold that only top_k decides is the k-th logit, so
+PEAK then only asks for that, and PICK only writes it.
 """
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from kernels.encoding import Format
-from kernels.primitives.block.cluster import Team
-from kernels.primitives.block.compaction import List, Part
-from kernels.primitives.block.histogram import MOST_BINS, Histogram
-from kernels.primitives.block.reduce import Meeting
+from kernels.primitives.block.cluster import RowSplit
+from kernels.primitives.block.compaction import List, Partition
+from kernels.primitives.block.histogram import DIGIT_BITS, MOST_BINS
+from kernels.primitives.block.reduce import BlockReduce
+from kernels.primitives.block.scan import BlockScan
 from kernels.primitives.dsl import floats
-from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
+from kernels.primitives.dsl.flow import Var, choose, otherwise, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.layout import Arena
-from kernels.primitives.dsl.scalar import thread_index
-from kernels.primitives.dsl.views import BYTE, FLOAT, WIDE, WORD, Item, View, element, record
-from kernels.primitives.select.workspace import DIGIT_BITS, MOST_PARTS, Ledger
-from kernels.primitives.warp.collective import lane_index, sync_block
+from kernels.primitives.dsl.threads import lane_index, sync_block, thread_index
+from kernels.primitives.dsl.views import BYTE, FLOAT, WIDE, WORD, Item, View, element
+from kernels.primitives.select.grid import GridSelect
+from kernels.primitives.select.radix import FROM_TOTAL, RadixSelect, State
+from kernels.primitives.select.workspace import MOST_PARTITIONS, Workspace
 from kernels.sample import THREADS, SampleSpec
-from kernels.sample.candidates import Candidates, Coding, Logits, largest, lowest_kept
-from kernels.sample.draw import Draw, Drawn, Stretch, added_up
-from kernels.sample.nucleus import Range
-from kernels.sample.settings import MOST_UNREFINED, Kept, Masses, Settings
+from kernels.sample.candidates import Candidates, Coding, Logits, added_up, largest, lowest_kept
+from kernels.sample.draw import Draw, Drawn, Stretch
+from kernels.sample.settings import MOST_UNREFINED, Kept, Masses, Operands, Settings
 
 STEPS = PEAK, TOTAL, WEIGH, ADD_UP, PICK = range(5)
 _COPIES = 16  # Of each bin, for the lanes: fewer make them queue, and more take longer to add up.
 
 
-class Notes(NamedTuple):
-    """The sampler's part of a row's scratch."""
-
-    cut: Ledger
-    ranges: View  # Before each histogram, and after the last.
-    histograms: View
-    peaks: View  # Of each part.
-    totals: View  # Of each part.
-    results: View  # Of each part: a mass, or a logit.
+class SamplerWorkspace(NamedTuple):
+    top_k: Workspace
+    top_p: GridSelect
+    peaks: View  # These three have an item for each partition.
+    totals: View
+    results: View  # A kept mass, or the bits of a lowest kept logit.
 
     @classmethod
-    def take(cls, arena: Arena) -> "Notes":
-        cut = Ledger.take(arena)
-        turns = 32 // DIGIT_BITS
-        ranges = arena.take(Item(16), turns + 1)
-        histograms = arena.take(Item(MOST_BINS * WIDE.size), turns)
-        peaks = arena.take(FLOAT, MOST_PARTS)
-        totals, results = (arena.take(WIDE, MOST_PARTS) for _ in range(2))
-        return cls(cut, ranges, histograms, peaks, totals, results)
+    def take(cls, arena: Arena, fmt: Format) -> "SamplerWorkspace":
+        top_k = Workspace.take(arena)
+        top_p = GridSelect.take(arena, fmt.bits // DIGIT_BITS, WIDE, Int64(0))
+        return cls(top_k, top_p, *(arena.take(it, MOST_PARTITIONS) for it in (FLOAT, WIDE, WIDE)))
 
 
 class Shared(NamedTuple):
     bins: View
-    histogram: Histogram
-    meetings: tuple[Meeting, Meeting]
+    select: RadixSelect
+    peak: BlockReduce  # A launch calls each of these three at most once, so they are unguarded.
+    total: BlockReduce
+    result: BlockScan
     draw: Draw
 
 
 class Block(NamedTuple):
-    """What every step works with."""
-
     shared: Shared
-    notes: Notes
+    work: SamplerWorkspace
     settings: Settings
-    row: View
-    length: Int32
-    team: Team
+    row: Partition  # The whole of it.
+    split: RowSplit
 
-    def part(self, rank: Int32) -> Part:
-        return Part.of(self.row, Int32(0), self.length, self.team._replace(rank=rank))
+    def partition(self, rank: Int32) -> Partition:
+        return Partition.of(*self.row, replace(self.split, rank=rank))
+
+    def of_each_partition(self, items: View) -> Any:
+        """In thread i, that of partition i modulo their count."""
+        return items[thread_index() & (self.split.size - 1)]
 
 
 class GiantSampler(Kernel):
     def __init__(self, spec: SampleSpec, fmt: Format) -> None:
         self.fmt = fmt
         self.coding = Coding(fmt, spec.dtype)
-        self.turns = fmt.bits // DIGIT_BITS
         self.threads, self.resident_blocks = THREADS, 2
 
     def facts(self) -> dict[str, Any]:
-        Notes.take(arena := Arena(0))
+        work = SamplerWorkspace.take(arena := Arena(0), self.fmt)
         steps = dict(zip(("peak", "total", "weigh", "add_up", "pick"), STEPS, strict=True))
-        return {
-            **super().facts(),
-            "ledger_bytes": arena.size(),
-            "turns": self.turns,
-            "steps": steps,
-            "most_unrefined": MOST_UNREFINED,
-        }
+        sizes = {"workspace_bytes": arena.size(), "most_unrefined": MOST_UNREFINED}
+        return {**super().facts(), **sizes, "passes": work.top_p.passes, "steps": steps}
 
     def layout(self, arena: Arena) -> Shared:
         bins = arena.take(Item(_COPIES * WIDE.size), MOST_BINS)
-        histogram = Histogram.take(arena, MOST_BINS, WIDE)
-        meetings = Meeting.take(arena, THREADS), Meeting.take(arena, THREADS, 2)
-        return Shared(bins, histogram, meetings, Draw.take(arena))
+        select = RadixSelect.take(arena, self.fmt, THREADS, WIDE)
+        peak, total = (BlockReduce.take(arena, THREADS, width).unguarded for width in (1, 2))
+        result = BlockScan.take(arena, THREADS, 2).unguarded
+        return Shared(bins, select, peak, total, result, Draw.take(arena))
 
     @cute.kernel(preprocess=False)
     def kernel(
         self,
-        x: Pointer,  # (rows, n)
-        temperature: Pointer,  # (rows,), or 0, like the next three
-        top_k: Pointer,
-        top_p: Pointer,
-        min_p: Pointer,
-        bits: Pointer,  # (rows, 2): random words. If 0, the result is the cut and not a token.
-        result: Pointer,  # (rows,)
-        logprobs: Pointer,  # (rows,), or 0
+        operands: Operands,
         scratch: Pointer,  # (rows, scratch_pitch) bytes
         n: Int64,
         scratch_pitch: Int64,
-        team_shift: Int32,  # This launch has 2**team_shift blocks for each row.
-        part_shift: Int32,  # A row has 2**part_shift parts.
+        split_shift: Int32,  # This launch has 2**split_shift blocks for each row.
+        partition_shift: Int32,  # A row has 2**partition_shift partitions.
         step: Int32,
-        turn: Int32,  # Which weighing this is, from 0. For ADD_UP, how many there were.
+        weighed: Int32,  # How many launches of WEIGH came before this one.
         only_top_k: Int32,  # Whether the result is the k-th logit.
         refines: Int32,  # Whether the plan has the step TOTAL.
     ) -> None:
-        row_index, team = Team.of_block(team_shift, can_be_several=False)
-        settings = Settings.of(row_index, Int32(n), temperature, top_k, top_p, min_p)
-        notes = Notes.take(Arena(View(scratch, BYTE).row(row_index, scratch_pitch).address))
-        row = View(x, element(self.fmt)).row(row_index, n)
-        shared = self.layout(Arena.of_block())
-        block = Block(shared, notes, settings, row, Int32(n), team._replace(shift=part_shift))
-        cut = View(result, element(self.fmt)).at(row_index)
+        index, split = RowSplit.of_block(split_shift)
+        settings = Settings.of(operands, index, Int32(n))
+        memory = Arena(View(scratch, BYTE).row(index, scratch_pitch).address)
+        work, shared = SamplerWorkspace.take(memory, self.fmt), self.layout(Arena.of_block())
+        row = Partition(View(operands.x, element(self.fmt)).row(index, n), Int32(0), Int32(n))
+        block = Block(shared, work, settings, row, replace(split, shift=partition_shift))
+        threshold, draws = View(operands.result, element(self.fmt)).at(index), operands.bits != 0
 
         with when(step == PEAK):
             self.ask_for_kth(block, only_top_k != 0)
             with when(only_top_k == 0):
                 self.take_peak(block)
         with when((step == PICK) & (only_top_k != 0)):
-            self.write_cut(cut, self.coding.of_key(notes.cut.outcome(self.fmt.bits).low))
+            self.write(threshold, self.coding.of_key(work.top_k.kth(self.fmt.bits).low))
         with when(step == TOTAL):
             self.take_total(block)
         with when((step >= WEIGH) & (only_top_k == 0)):
-            kept, keys = self.kept_so_far(block, turn, step == PICK, refines != 0)
-            with when((step == WEIGH) & (keys.low != keys.high)):
-                self.weigh(block, keys, kept.masses, turn)
+            kept, state = self.kept_so_far(block, weighed, step == PICK, refines != 0)
+            with when((step == WEIGH) & ~state.is_done):
+                self.weigh(block, state, kept.masses, weighed)
             with when(step == ADD_UP):
-                self.add_up(block, kept, bits != 0)
-            with when((step == PICK) & (bits != 0)):
-                shared.draw.start(bits, row_index, settings.greedy)
-                self.draw(block, kept, Drawn(result, logprobs, row_index))
-            with when((step == PICK) & (bits == 0)):
-                lowest = Int32(self.of_each_part(block, notes.results)).bitcast(Float32)
-                self.write_cut(cut, *shared.meetings[1].reduce(("min", lowest)))
+                self.add_up(block, kept, draws)
+            with when((step == PICK) & draws):
+                shared.draw.load_fraction(operands.bits, index, settings.greedy)
+                self.draw(block, kept, Drawn(operands.result, operands.logprobs, index))
+            with when((step == PICK) & ~draws):
+                lowest = Int32(block.of_each_partition(work.results)).bitcast(Float32)
+                self.write(threshold, *shared.result.reduce(("min", lowest)))
 
-    def logits(self, part: Part) -> Logits:
-        return self.coding.logits(self.coding.share(part.elements, part.length))
+    def logits(self, block: Block) -> Logits:
+        elements, _, length = block.partition(block.split.rank)
+        return self.coding.logits(self.coding.run(elements, length))
 
-    def of_each_part(self, block: Block, results: View) -> Any:
-        """In thread i, that of part i modulo their count."""
-        return results[thread_index() & (block.team.size - 1)]
-
-    def write_cut(self, cut: View, logit: Float32) -> None:
-        cut.set(0, floats.from_float(logit, self.coding.dtype), thread_index() == 0)
+    def write(self, threshold: View, logit: Float32) -> None:
+        threshold.set(0, floats.from_float(logit, self.coding.dtype), thread_index() == 0)
 
     def ask_for_kth(self, block: Block, is_result: Boolean) -> None:
-        """A k of 0 asks for nothing. A k of 1 needs no search if the row has its peak."""
+        """A k of 0 asks for nothing. A k of 1 needs no select if the row has its peak."""
         k = block.settings.k
-        k = choose(is_result, choose(k == 0, block.length, k), choose(k == 1, Int32(0), k))
-        block.notes.cut.k.set(0, k, (thread_index() | block.team.rank) == 0)
+        k = choose(is_result, choose(k == 0, block.row.length, k), choose(k == 1, Int32(0), k))
+        block.work.top_k.requested_k.set(0, k, block.split.leads)
 
     def take_peak(self, block: Block) -> None:
-        notes, rank = block.notes, block.team.rank
-        bins_to_clear = choose(rank == 0, Int32(self.turns * MOST_BINS), 0)
-        for at in loop(thread_index(), bins_to_clear, THREADS):
-            notes.histograms.of(WIDE)[at] = Int64(0)
-        (peak,) = block.shared.meetings[0].reduce(("max", largest(self.logits(block.part(rank)))))
-        notes.peaks.set(rank, peak, thread_index() == 0)
+        with when(block.split.rank == 0):
+            block.work.top_p.clear(thread_index(), THREADS)
+        (peak,) = block.shared.peak.reduce(("max", largest(self.logits(block))))
+        block.work.peaks.set(block.split.rank, peak, thread_index() == 0)
 
     def peak(self, block: Block) -> Float32:
-        peaks = self.of_each_part(block, block.notes.peaks)
-        return block.shared.meetings[0].reduce(("max", peaks))[0]
+        return block.shared.peak.reduce(("max", block.of_each_partition(block.work.peaks)))[0]
 
     def take_total(self, block: Block) -> None:
-        masses = Masses.under(self.peak(block), block.settings, block.length)
-        mine = added_up(self.logits(block.part(block.team.rank)), masses.of)
-        (total,) = block.shared.meetings[1].reduce(("add", mine))
-        block.notes.totals.set(block.team.rank, total, thread_index() == 0)
+        masses = Masses.under(self.peak(block), block.settings, block.row.length)
+        (total,) = block.shared.total.reduce(("add", added_up(self.logits(block), masses.of)))
+        block.work.totals.set(block.split.rank, total, thread_index() == 0)
 
     def masses(self, block: Block, peak: Float32, refines: Boolean) -> Masses:
-        coarse = Masses.under(peak, block.settings, block.length)
-        unit = Var(coarse.unit)
+        masses = Var(Masses.under(peak, block.settings, block.row.length))
         with when(refines):
-            mine = block.notes.totals.get(thread_index(), thread_index() < block.team.size, 0)
-            (total,) = block.shared.meetings[1].reduce(("add", mine))
-            sync_block()  # The later steps use this meeting again.
-            unit.value = coarse.refined(total, block.length).unit
-        return coarse._replace(unit=unit.value)
+            mine = block.work.totals.get(thread_index(), thread_index() < block.split.size, 0)
+            (total,) = block.shared.total.reduce(("add", mine))
+            masses.value = masses.value.refined(total, block.row.length)
+        return masses.value
 
     def kept_so_far(
-        self, block: Block, turn: Int32, is_noted: Boolean, refines: Boolean
-    ) -> tuple[Kept, Range]:
-        """What is kept after `turn` weighings, and the keys that the floor may yet rise to."""
-        notes, settings, coding = block.notes, block.settings, self.coding
-        histogram = block.shared.histogram.started(THREADS)
+        self, block: Block, weighed: Int32, is_saved: Boolean, refines: Boolean
+    ) -> tuple[Kept, State]:
+        """What is kept after `weighed` histograms, and the state of top-p's select."""
+        work, settings, coding = block.work, block.settings, self.coding
+        select = block.shared.select.cleared(sync=False)  # The peak's barrier follows.
         peak = self.peak(block)
         masses = self.masses(block, peak, refines)
+
+        # The select starts between top-k's floor and the peak. With no top-p, it is done at once.
         floor = Var(choose(settings.k == 1, peak, -math.inf))
         with when(settings.k > 1):
-            floor.value = coding.of_key(notes.cut.outcome(self.fmt.bits).low)
+            floor.value = coding.of_key(work.top_k.kth(self.fmt.bits).low)
         low = coding.key(floor.value)
-        start = Range(low, choose(settings.p < 1, coding.key(peak), low), Int64(0))
+        high = choose(settings.p < 1, coding.key(peak), low)
+        state = Var(State.between(low, high, Int64(FROM_TOTAL)))
 
-        keys = Var(start)
-        ranges = notes.ranges.of(record(start))
-        with when(is_noted | (turn != 0)):
-            keys.value = before = Range(*ranges[choose(is_noted, turn, turn - 1)])
-            with when(before.low != before.high):
-                filled = notes.histograms.at(turn - 1).of(WIDE)
-                has_bin = thread_index() < MOST_BINS
-                histogram.current.set(thread_index(), filled.get(thread_index(), has_bin), has_bin)
-                keys.value = before.narrowed(histogram, coding, masses, settings, None)
-        ranges.set(turn, keys.value, ~is_noted & ((thread_index() | block.team.rank) == 0))
-        found = keys.value
-        return Kept(masses, coding.of_key(found.low), settings.too_deep), found
+        # Later launches narrow the last saved state by its histogram. ADD_UP saves the final one.
+        with when(is_saved):
+            state.value = work.top_p.load(weighed)
+        with otherwise():
+            with when(weighed != 0):
+                last = work.top_p.load(weighed - 1)
+                measure = coding.by_mass(self.logits(block), masses, settings)
+                state.value = work.top_p.narrow(select, measure, weighed - 1, last, ~last.is_done)
+            work.top_p.save(weighed, state.value, block.split.leads)
+        return Kept(masses, coding.of_key(state.value.low), settings.too_deep), state.value
 
-    def weigh(self, block: Block, keys: Range, masses: Masses, turn: Int32) -> None:
-        bins = block.shared.bins
-        thread = thread_index()
+    def weigh(self, block: Block, state: State, masses: Masses, index: Int32) -> None:
+        """Fills copies of each bin in shared memory, and adds their sums to histogram `index`."""
+        bins, thread = block.shared.bins, thread_index()
         for at in range(0, MOST_BINS * _COPIES, THREADS):
             bins.of(WIDE).at(thread)[at] = Int64(0)
         sync_block()
         my_copies = bins.of(WIDE).at(lane_index() & (_COPIES - 1)).of(bins.item)
-        keys.weigh(self.logits(block.part(block.team.rank)), self.coding, masses, my_copies)
+        measure = self.coding.by_mass(self.logits(block), masses, block.settings)
+        measure.fill(my_copies, MOST_BINS, state)
         sync_block()
         with when(thread < MOST_BINS):  # Each starts at another copy, and so at another bank.
-            copies = (
-                bins.at(thread).of(WIDE)[(thread + i) & (_COPIES - 1)] for i in range(_COPIES)
-            )
-            block.notes.histograms.at(turn).of(WIDE).add(thread, sum(copies, Int64(0)))
+            mine = bins.at(thread).of(WIDE)
+            copies = (mine[(thread + i) & (_COPIES - 1)] for i in range(_COPIES))
+            block.work.top_p.add(index, sum(copies, Int64(0)))
 
     def add_up(self, block: Block, kept: Kept, draws: Boolean) -> None:
-        logits = self.logits(block.part(block.team.rank))
-        meeting = block.shared.meetings[1]
-        result = block.notes.results.at(block.team.rank)
-        leads = thread_index() == 0
+        logits, reducer = self.logits(block), block.shared.result
+        result, leads = block.work.results.at(block.split.rank), thread_index() == 0
         with when(draws):
-            (mass,) = meeting.reduce(("add", added_up(logits, kept.mass)))
+            (mass,) = reducer.reduce(("add", added_up(logits, kept.mass)))
             result.set(0, mass, leads)
         with otherwise():
-            (lowest,) = meeting.reduce(("min", lowest_kept(logits, kept)))
+            (lowest,) = reducer.reduce(("min", lowest_kept(logits, kept)))
             result.set(0, Int64(lowest.bitcast(Int32)), leads)
 
     def draw(self, block: Block, kept: Kept, drawn: Drawn) -> None:
+        """Thread i stands for partition i. The one that holds the target announces its stretch."""
         draw = block.shared.draw
-        has_part = thread_index() < block.team.size
-        mine = block.notes.results.get(thread_index(), has_part, 0)
-        (scan,) = block.shared.meetings[1].scan(mine)
+        mine = block.work.results.get(thread_index(), thread_index() < block.split.size, 0)
+        (scan,) = block.shared.result.scan(mine)  # Its barrier also publishes the random fraction.
         target = draw.aim(scan.total()) - scan.before()
-        part = block.part(thread_index() & (block.team.size - 1))
-        stretch = draw.announce(Stretch(part.first_index, part.length, target), mine)
-        nothing = View(Int32(0), WORD)
-        whole = Part(block.row, Int32(0), block.length)
-        candidates = Candidates(
-            self.coding, Boolean(False), List(nothing, nothing, Int32(0)), Int32(0), whole
-        )
+        _, first, length = block.partition(thread_index() & (block.split.size - 1))
+        stretch = draw.announce(Stretch(first, length, target), mine)
+        no_list = List(View(Int32(0), WORD), View(Int32(0), WORD), Int32(0))
+        candidates = Candidates(self.coding, Boolean(False), no_list, Int32(0), block.row)
         draw.within(candidates, kept, stretch, drawn)

@@ -7,6 +7,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.flow import choose
+from kernels.primitives.dsl.kernel import Pointer
 from kernels.primitives.dsl.scalar import below, ceil_log2, maximum
 from kernels.primitives.dsl.views import FLOAT, WORD, View
 
@@ -16,6 +17,19 @@ _TOTAL_BITS = 62  # A whole row's mass stays within them.
 # Each mass is rounded by up to 1/2. In a row of up to this length, the sum of that stays under 1e-5
 # of the peak's mass. A longer row needs `Masses.refined`.
 MOST_UNREFINED = 2**23
+
+
+class Operands(NamedTuple):
+    """The arrays of every sampling kernel."""
+
+    x: Pointer  # (rows, n)
+    temperature: Pointer  # (rows,), or 0 for the default, like the next three
+    top_k: Pointer
+    top_p: Pointer
+    min_p: Pointer
+    bits: Pointer  # (rows, 2): random words. If 0, the result is the threshold and not a token.
+    result: Pointer  # (rows,)
+    logprobs: Pointer  # (rows,), or 0
 
 
 class Settings(NamedTuple):
@@ -28,8 +42,8 @@ class Settings(NamedTuple):
     too_deep: Int32  # The first `level` that min_p drops.
 
     @classmethod
-    def of(cls, row: Int32 | Int64, n: Int32, *addresses: Int64) -> "Settings":
-        """From temperature, top_k, top_p and min_p. An address of 0 stands for the default."""
+    def of(cls, operands: Operands, row: Int32 | Int64, n: Int32) -> "Settings":
+        addresses = operands.temperature, operands.top_k, operands.top_p, operands.min_p
         temperature, k, p, min_p = (
             View(at, item).get(row, at != 0, default)
             for at, item, default in zip(
@@ -44,7 +58,7 @@ class Settings(NamedTuple):
         k = choose(greedy | (min_p >= 1), Int32(1), choose(below(k, n), maximum(k, 0), 0))
         return cls(greedy, scale, k, choose(greedy, Float32(1), p), deepest.bitcast(Int32) + 1)
 
-    def share_of(self, total: Int64) -> Int64:
+    def need_of(self, total: Int64) -> Int64:
         """p times `total`, rounded up, and at least 1."""
         kept = maximum(ptx.nearest_integer(cute.arch.fmax(self.p, 0.0) * 2.0**63), Int64(1))
         return maximum(total - ptx.high_product(total, -2 * kept), Int64(1))
@@ -53,7 +67,7 @@ class Settings(NamedTuple):
 class Masses(NamedTuple):
     """A logit's *depth* is how many octaves less likely it is than the row's peak.
 
-    Its mass is an integer, so sums do not depend on their order, or on how a row is shared out.
+    Its mass is an integer, so sums do not depend on their order, or on how a row is divided.
     """
 
     half_peak: Float32  # Gaps are taken between halves, which cannot overflow.

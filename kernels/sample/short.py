@@ -5,7 +5,7 @@
 
 Top-k and top-p each bisect the keys for the highest floor that enough reaches: k logits, or p of
 the mass. The draw bisects the items, and then scans the lanes. The masses are the integers of
-kernel.py, whose sums do not depend on their order, so the cut and the token are the same.
+kernel.py, whose sums do not depend on their order, so the threshold and the token are the same.
 """
 
 import math
@@ -16,25 +16,19 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from kernels.encoding import INT_MAX, Format, ordered
-from kernels.primitives.block.reduce import Meeting
+from kernels.primitives.block.scan import BlockScan
 from kernels.primitives.dsl import floats, ptx
 from kernels.primitives.dsl.flow import Var, choose, otherwise, repeat, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.layout import Arena
-from kernels.primitives.dsl.scalar import (
-    block_index,
-    count,
-    divide,
-    minimum,
-    shift_right,
-    thread_index,
-)
+from kernels.primitives.dsl.scalar import count, divide, minimum, shift_right
+from kernels.primitives.dsl.threads import WARP, block_index, sync_block, thread_index
 from kernels.primitives.dsl.views import WIDE, View, element
-from kernels.primitives.warp.collective import WARP, any_lane, reduce_lanes, running_sum, sync_block
+from kernels.primitives.warp.collective import any_lane, reduce_lanes, running_sum
 from kernels.sample import ShortSampleSpec
 from kernels.sample.candidates import Coding, largest, lowest_kept
 from kernels.sample.draw import Drawn
-from kernels.sample.settings import Kept, Masses, Settings
+from kernels.sample.settings import Kept, Masses, Operands, Settings
 from kernels.spec import FLOATS
 
 _LEAST_THREADS = 128
@@ -52,7 +46,7 @@ class Row(NamedTuple):
     logits: list[Float32]
     n: Int32
     lanes: int
-    meeting: Meeting
+    scanner: BlockScan
     zero_bits: Int32
 
     def each(self, visit: Callable[[Float32], None]) -> None:
@@ -71,9 +65,9 @@ class Row(NamedTuple):
         """The "add" or the "max" over the row's threads."""
         if self.lanes < WARP:
             return reduce_lanes(value, operator.add if how == "add" else cute.arch.fmax, self.lanes)
-        (result,) = self.meeting.reduce((how, value))
+        (result,) = self.scanner.reduce((how, value))
         if self.lanes > WARP:
-            sync_block()
+            sync_block()  # It guards the next call.
         return result
 
     def add_up(self, masses: list[Int64]) -> Int64:
@@ -82,7 +76,7 @@ class Row(NamedTuple):
     def before(self, mass: Int64) -> Int64:
         if self.lanes <= WARP:
             return running_sum(mass, self.lanes) - mass
-        return self.meeting.scan(mass)[0].before()
+        return self.scanner.scan(mass)[0].before()
 
     def in_use(self) -> Iterator[slice]:
         """Runs of items, of which a wide row skips those past its end."""
@@ -139,29 +133,17 @@ class ShortSampler(Kernel):
         sizes = {"n": self.lanes * self.items, "rows_per_block": self.threads // self.lanes}
         return {**super().facts(), **sizes, "dtypes": _DTYPES}
 
-    def layout(self, arena: Arena) -> Meeting:
-        return Meeting.take(arena, max(self.lanes, WARP), 2)
+    def layout(self, arena: Arena) -> BlockScan:
+        return BlockScan.take(arena, max(self.lanes, WARP), 2).unguarded  # See `Row.reduce`.
 
     @cute.kernel(preprocess=False)
-    def kernel(
-        self,
-        x: Pointer,  # (rows, n)
-        temperature: Pointer,  # (rows,), or 0, like the next three
-        top_k: Pointer,
-        top_p: Pointer,
-        min_p: Pointer,
-        bits: Pointer,  # (rows, 2): random words. If 0, the result is the cut and not a token.
-        result: Pointer,  # (rows,)
-        logprobs: Pointer,  # (rows,), or 0
-        rows: Int64,
-        n: Int32,
-        dtype: Int32,
-    ) -> None:
+    def kernel(self, operands: Operands, rows: Int64, n: Int32, dtype: Int32) -> None:
+        x, *_, bits, result, logprobs = operands
         in_block, lane = divide(thread_index(), self.lanes)
         index = Int64(block_index()) * (self.threads // self.lanes) + Int64(in_block)
         exists = index < rows
         index = minimum(index, rows - 1)  # Spare lanes repeat the last row.
-        settings = Settings.of(index, n, temperature, top_k, top_p, min_p)
+        settings = Settings.of(operands, index, n)
         fraction = View(bits, WIDE).get(index, (bits != 0) & ~settings.greedy, 0)
         row = self.load(x, index * Int64(n) + Int64(lane), n, lane, dtype)
 
@@ -181,17 +163,17 @@ class ShortSampler(Kernel):
                 drawn = Drawn(result, logprobs, index)
                 drawn.write(token, logit, kept.masses, total, settings.greedy)
         with otherwise():
-            cut = -row.reduce("max", -lowest_kept(row.each, kept))
+            threshold = -row.reduce("max", -lowest_kept(row.each, kept))
             for coding in _each_dtype(dtype):
-                found = floats.from_float(cut, coding.dtype)
+                found = floats.from_float(threshold, coding.dtype)
                 View(result, element(coding.fmt)).set(index, found, exists & (lane == 0))
 
-    def logit_at(self, x: Pointer, place: Int64, dtype: Int32, wanted: Boolean) -> Float32:
+    def logit_at(self, x: Pointer, offset: Int64, dtype: Int32, wanted: Boolean) -> Float32:
         """Reads a logit again, since the draw has no registers to keep the row in."""
         logit = Var(Float32(0))
         with when(wanted):
             for coding in _each_dtype(dtype):
-                logit.value = coding.logit(View(x, element(coding.fmt))[place])
+                logit.value = coding.logit(View(x, element(coding.fmt))[offset])
         return logit.value
 
     def load(self, x: Pointer, first: Int64, n: Int32, lane: Int32, dtype: Int32) -> Row:
@@ -223,7 +205,7 @@ def top_p_floor(row: Row, kept: Kept, settings: Settings, peak: Float32) -> Floa
     result = Var(kept.floor)
     with when(any_lane(settings.p < 1)):
         masses = row.masses(lambda it: choose(it >= kept.floor, kept.masses.of(it), 0))
-        need = settings.share_of(row.add_up(masses))
+        need = settings.need_of(row.add_up(masses))
 
         def test(floor: Float32) -> tuple[Boolean, Boolean]:
             """An exact sum may still include logits with no mass, so it never ends the search."""

@@ -1,4 +1,4 @@
-"""One pass that adds up the mass of a block's logits, and sets aside those near top-p's cut."""
+"""One pass that adds up the mass of a block's logits, and sets aside those near top-p's floor."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,7 +7,8 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.flow import Var, choose, loop, when
-from kernels.primitives.dsl.scalar import below, thread_index
+from kernels.primitives.dsl.scalar import below
+from kernels.primitives.dsl.threads import thread_index
 from kernels.primitives.dsl.views import FLOAT, View
 from kernels.primitives.warp.collective import any_lane
 from kernels.sample import THREADS
@@ -38,7 +39,7 @@ class Stash:
         self._mine = memory.of(FLOAT).at(thread_index())
         self._count = Var(Int32(STASH_SLOTS + 1))
         self.mass = Var(Int64(0))  # This thread's.
-        self.mass_above = Var(Int64(0))  # The part of it before the bracket.
+        self.mass_above = Var(Int64(0))  # How much of it lies before the bracket.
 
     def fill(self) -> None:
         count, masses = self._count, self.masses

@@ -22,6 +22,7 @@ from tests.support import coverage, inputs, planning, samplers
 pytestmark = pytest.mark.usefixtures("kernels")
 every_width = pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
 ROWS, N = len(inputs.KINDS), 40003
+BRACKET_AT = 5 * 256 + 6 * 4  # Words: the workspace starts with five histograms and six states.
 
 
 @contextmanager
@@ -31,7 +32,7 @@ def spread(capacity):
     It fails unless the calls inside it did as they were told.
     """
     is_on = capacity is not None
-    changes = planning.spread(capacity, lambda *_: is_on, _SAMPLE_BITS=[12])
+    changes = planning.spread(capacity, lambda *_: is_on, _PROBE_BITS=[12])
     with changes, planning.recorded() as calls:
         yield
     assert {bool(kinds & {"giant", "sample_giant"}) for kinds in calls} == {is_on}
@@ -60,8 +61,8 @@ def test_every_kind_of_row(dtype, k, capacity, mode):
 
 @every_width
 @pytest.mark.parametrize("capacity", [8, 2000])
-def test_a_crowd_of_ties_around_the_k_th(dtype, capacity):
-    """The k-th lies above the crowd, first in it, within it, last in it, or under it."""
+def test_many_ties_around_the_k_th(dtype, capacity):
+    """The k-th lies above the ties, first among them, among them, last, or under them."""
     rank = np.argsort(np.argsort(inputs.normal((6, N))))
     above, ends = np.array([[610, 599, 20, 0, 0, 0], [9000, 9000, 9000, 9000, 600, 599]])[..., None]
     x = np.select([rank < above, rank < ends], [3, 2], -1).astype(jax.numpy.dtype(dtype))
@@ -97,7 +98,7 @@ class Bracketing(NamedTuple):
 
 
 def _bracket_alone(options, launch, x):
-    """The first launch of a selection, which leaves the bracket's two keys in its ledger."""
+    """The first launch of a selection, which leaves the bracket's two keys in its workspace."""
     problem = Problem(x.dtype.name, x.shape[-1], options.k, sorted=False)
     words = giant.Spread.of(problem, coverage.target(), len(x)).scratch_bytes // 4
     columns = [Column("values", options.k), Column("indices", options.k, np.int32)]
@@ -106,7 +107,7 @@ def _bracket_alone(options, launch, x):
         return Plan(giant.plan(problem, target, rows).launches[:1])
 
     scratch = launch(planner, [*columns, Column("scratch", words, np.int32)], x=x)[-1]
-    return [scratch[:, 4:6]]
+    return [scratch[:, BRACKET_AT : BRACKET_AT + 2]]
 
 
 bracket = Operation("bracket", lambda *_, **__: [Column("ends", 2, np.int32)], None, _bracket_alone)

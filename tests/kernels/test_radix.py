@@ -25,7 +25,7 @@ def settings(kernels, monkeypatch):
         monkeypatch.setattr(
             radix, "plan", lambda problem, target, _: radix.with_settings(problem, target, chosen)
         )
-        monkeypatch.setattr(radix, "_LEAST_PART", 1)
+        monkeypatch.setattr(radix, "_LEAST_PARTITION", 1)
         jax.clear_caches()
 
     yield force

@@ -1,4 +1,4 @@
-"""The sampler's paths: every size of team, with a list and without, must agree to the bit."""
+"""The sampler's paths: every size of cluster, with a list and without, must agree to the bit."""
 
 import jax
 import numpy as np
@@ -16,16 +16,18 @@ pytestmark = pytest.mark.usefixtures("kernels")
 
 @pytest.fixture
 def force(monkeypatch):
-    """Sets the size of the team, and whether a small k takes a list."""
+    """Sets the size of the cluster, and whether a small k takes a list."""
     plan = sample.plan
 
-    def set_plan(team, lists):
+    def set_plan(cluster, lists):
         def changed(*arguments):
             found = plan(*arguments)
             found.launches[0].arguments["most_listed"] *= lists
             return found
 
-        monkeypatch.setattr(radix, "team_size", lambda _, __, target: team**target.has_clusters)
+        monkeypatch.setattr(
+            radix, "cluster_size", lambda _, __, target: cluster**target.has_clusters
+        )
         monkeypatch.setattr(sample, "plan", changed)
         jax.clear_caches()
 
@@ -40,8 +42,8 @@ def test_every_path_gives_the_same_tokens(force, dtype, kernels):
     given = samplers.settings(rows, n, seed=len(dtype))
     force(1, lists=False)
     expected = samplers.check(x, given, "cuda")
-    for team, lists in ((1, True), (2, False), (4, True), (8, False), (16, True)):
-        force(team, lists)
+    for cluster, lists in ((1, True), (2, False), (4, True), (8, False), (16, True)):
+        force(cluster, lists)
         cuts, tokens = samplers.both(samplers.keys(rows), x, given, "cuda")
         assert (cuts == expected[0]).all() and (tokens == expected[1]).all()
 
@@ -63,8 +65,8 @@ def test_short_rows_get_the_tokens_of_long_ones(kernel, kernels):
 
 
 @pytest.mark.parametrize("dtype", inputs.DTYPES)
-@pytest.mark.parametrize("team", [1, 4])
-def test_a_mask_that_leaves_fewer_than_k_tokens(force, dtype, team):
+@pytest.mark.parametrize("cluster", [1, 4])
+def test_a_mask_that_leaves_fewer_than_k_tokens(force, dtype, cluster):
     live, n = np.resize([0, 1, 5, 49, 50, 51], (30, 1)), 20011
     rank = np.random.default_rng(0).permuted(np.tile(np.arange(n), (30, 1)), axis=1)
     x = np.where(rank < live, inputs.normal((30, n)), -np.inf)
@@ -76,16 +78,16 @@ def test_a_mask_that_leaves_fewer_than_k_tokens(force, dtype, team):
     )
     temperature, top_p, min_p = shares
     given = Settings(temperature, np.full(30, 50, np.int32), top_p, min_p)
-    force(team, lists=True)
+    force(cluster, lists=True)
     found = samplers.check(x, given, "cuda")
-    force(team, lists=False)
+    force(cluster, lists=False)
     expected = samplers.check(x, given, "cuda")
     assert (found[0] == expected[0]).all() and (found[1] == expected[1]).all()
 
 
 @pytest.mark.parametrize("dtype", inputs.DTYPES)
-@pytest.mark.parametrize("team", [1, 4])
-def test_a_crowd_of_ties_at_or_below_the_k_th(force, dtype, team):
+@pytest.mark.parametrize("cluster", [1, 4])
+def test_a_crowd_of_ties_at_or_below_the_k_th(force, dtype, cluster):
     """Zeros of both signs, under fewer than k positive logits, about k, or more."""
     noise, positive = inputs.normal((24, 20011)), np.resize([0, 25, 49, 50, 51, 400], (24, 1))
     rank = np.argsort(np.argsort(-noise))
@@ -93,14 +95,14 @@ def test_a_crowd_of_ties_at_or_below_the_k_th(force, dtype, team):
     x[12:, ::3], x[18:, ::7] = -2, np.nan
     x, top_p = x.astype(jax.numpy.dtype(dtype)), np.resize(np.float32([1, 0.9, 0.01, 0.5, 1]), 24)
     given = Settings(top_k=np.full(24, 50, np.int32), top_p=top_p)
-    force(team, lists=True)
+    force(cluster, lists=True)
     found = samplers.check(x, given, "cuda")
-    force(team, lists=False)
+    force(cluster, lists=False)
     np.testing.assert_array_equal(found[1], samplers.check(x, given, "cuda")[1])
 
 
-@pytest.mark.parametrize(("team", "k"), [(1, 0), (4, 0), (4, 60)])
-def test_the_random_bits_walk_the_kept_mass_in_index_order(force, team, k):
+@pytest.mark.parametrize(("cluster", "k"), [(1, 0), (4, 0), (4, 60)])
+def test_the_random_bits_walk_the_kept_mass_in_index_order(force, cluster, k):
     """Each fraction lies in the middle of one token's share, some far smaller than 2**-32."""
     x, settings = 3 * inputs.normal(50257), Settings(top_k=k, top_p=0.95 if k else 1)
     x[0] = -15
@@ -108,7 +110,7 @@ def test_the_random_bits_walk_the_kept_mass_in_index_order(force, team, k):
     tokens = np.r_[np.flatnonzero(shares)[0], np.sort(np.argsort(shares)[-15:])]
     assert k or shares[tokens[0]] < 2**-38
     fractions = ((np.cumsum(shares) - shares / 2)[tokens] * 2.0**64).astype(np.uint64)
-    force(team, lists=True)
+    force(cluster, lists=True)
     (found,) = sampling.operation(
         sampling.Sampling(Dispatch("cuda")),
         x=np.tile(x, (16, 1)),
@@ -119,7 +121,9 @@ def test_the_random_bits_walk_the_kept_mass_in_index_order(force, team, k):
     np.testing.assert_array_equal(found[:, 0], tokens)
 
 
-@pytest.mark.parametrize("n", [8192, 20011, 2**19])  # The short kernel, a team and the whole GPU.
+@pytest.mark.parametrize(
+    "n", [8192, 20011, 2**19]
+)  # The short kernel, a cluster and the whole GPU.
 def test_the_log_probability_of_a_token_whose_mass_has_few_digits(n):
     """The last token's mass is 2.4 units, and the highest random bits draw it."""
     x = np.full((1, n), -np.inf, np.float32)

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Int32, Int64
 
 from kernels.encoding import Format
-from kernels.primitives.block.reduce import Meeting
+from kernels.primitives.block.reduce import BlockReduce
 from kernels.primitives.dsl.flow import Var, loop, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.layout import Arena
-from kernels.primitives.dsl.scalar import below, block_index, divide, minimum, thread_index
+from kernels.primitives.dsl.scalar import below, divide, minimum
+from kernels.primitives.dsl.threads import block_index, sync_block, thread_index
 from kernels.primitives.dsl.views import CHUNK, LINE_BYTES, View, element
-from kernels.primitives.warp.collective import sync_block
 from kernels.primitives.warp.ends import Ends
 
 _BURST = 16  # Bands that one block prefetches: more shorten the burst and delay that block.
@@ -29,12 +29,12 @@ _SPAN_STEP = 64  # Stretches are multiples of this, so that in either width they
 
 
 class Shared(NamedTuple):
-    meeting: Meeting
+    reducer: BlockReduce
     patch: View
 
 
 class Geometry(NamedTuple):
-    """The arguments that divide the gradient into patches. kernels/topk/backward explains them."""
+    """The arguments that divide the gradient into patches. topk/backward explains them."""
 
     rows: Int64
     n: Int64
@@ -52,7 +52,7 @@ class Winners(NamedTuple):
     loaded: list[list[Int32]]  # From each input.
     real: list[Boolean]
     elements: Var  # What the gradient gets at their indices.
-    meeting: Meeting
+    reducer: BlockReduce
 
 
 class PatchKernel(Kernel):
@@ -66,9 +66,9 @@ class PatchKernel(Kernel):
         return {**super().facts(), "burst": _BURST, "span_step": _SPAN_STEP}
 
     def layout(self, arena: Arena, rows_per_block: Int32, span: Int32) -> Shared:
-        meeting = Meeting.take(arena, self.threads)
+        reducer = BlockReduce.take(arena, self.threads).unguarded  # Only one dtype's call runs.
         margins = 2 * self.fmt.per_chunk  # A chunk at each end.
-        return Shared(meeting, arena.take(element(self.fmt), rows_per_block * span + margins))
+        return Shared(reducer, arena.take(element(self.fmt), rows_per_block * span + margins))
 
     @contextmanager
     def patch(
@@ -107,9 +107,8 @@ class PatchKernel(Kernel):
             shared.patch.at(at).of(CHUNK)[0] = [Int32(0)] * 4
         sync_block()
 
-        winners = Winners(
-            loaded, [ok for _, ok in mine], Var([Int32(0)] * len(mine)), shared.meeting
-        )
+        real = [ok for _, ok in mine]
+        winners = Winners(loaded, real, Var([Int32(0)] * len(mine)), shared.reducer)
         yield winners
         for index, value, ok in zip(loaded[0], winners.elements.value, winners.real, strict=True):
             column = index - first_column

@@ -10,12 +10,11 @@ from functools import reduce
 from cutlass import Float32, Int32, cute
 
 from kernels.encoding import Format
-from kernels.primitives.block.reduce import Meeting
+from kernels.primitives.block.reduce import BlockReduce
 from kernels.primitives.dsl import floats
 from kernels.primitives.dsl.flow import Var, loop, when
-from kernels.primitives.dsl.scalar import thread_index
+from kernels.primitives.dsl.threads import WARP, thread_index
 from kernels.primitives.dsl.views import View
-from kernels.primitives.warp.collective import WARP
 
 Across = Callable[[str, Float32], Float32]  # The "max" or the "add" over a row's threads.
 
@@ -45,12 +44,12 @@ def into_row(
     largest: Int32,
     softmax: Int32,
     fmt: Format,
-    meeting: Meeting,
+    reducer: BlockReduce,
 ) -> None:
     """A second form, for a block whose threads have more winners each than registers could hold."""
 
     def ranks() -> Iterator[Int32]:
-        return loop(thread_index(), count, meeting.warps * WARP)
+        return loop(thread_index(), count, reducer.warps * WARP)
 
     with when(softmax == 0):
         for rank in ranks():
@@ -60,7 +59,7 @@ def into_row(
         mine = Var(Float32(0))
         for rank in ranks():
             mine.value += floats.exp(floats.to_float(winner(rank), dtype) - peak)
-        scale = floats.reciprocal(*meeting.reduce(("add", mine.value)))
+        scale = floats.reciprocal(*reducer.reduce(("add", mine.value)))
         for rank in ranks():
             power = floats.exp(floats.to_float(winner(rank), dtype) - peak)
             output[rank] = floats.from_float(power * scale, dtype)

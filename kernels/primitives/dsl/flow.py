@@ -48,6 +48,9 @@ def steps(stop: Int32, step: int = 1) -> Iterable[Int32]:
 
 
 def choose(condition: Boolean, a: Any, b: Any) -> Any:
-    """`a if condition else b`, in the type of `a`."""
+    """`a if condition else b`, in the type of `a`. Tuples are chosen field by field."""
+    if isinstance(a, tuple):
+        fields = (choose(condition, *it) for it in zip(a, b, strict=True))
+        return getattr(a, "_make", tuple)(fields)
     kind = type(a)
     return kind(cutlass.select_(condition, a, kind(b)))

@@ -47,11 +47,10 @@ class Kernel:
 
     def parameters(self) -> dict[str, Any]:
         """The type of each scalar that a launch passes. A named tuple stands for its fields."""
-        return {
-            name: type(scalar)
-            for whole, it in self.examples().items()
-            for name, scalar in (it._asdict() if isinstance(it, tuple) else {whole: it}).items()
-        }
+        scalars: dict[str, Any] = {}
+        for name, it in self.examples().items():
+            scalars |= it._asdict() if hasattr(it, "_fields") else {name: it}
+        return {name: type(it) for name, it in scalars.items()}
 
     @cute.jit
     def __call__(self, blocks: Int32, *arguments: Any) -> None:

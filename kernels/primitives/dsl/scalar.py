@@ -54,11 +54,3 @@ def blend(mask: Int32, a: Int32, b: Int32) -> Int32:
 
 def count(conditions: Iterable[Boolean], start: Int32 | int = 0) -> Int32:
     return reduce(lambda total, condition: add_where(condition, total, 1), conditions, Int32(start))
-
-
-def thread_index() -> Int32:
-    return cute.arch.thread_idx()[0]
-
-
-def block_index() -> Int32:
-    return cute.arch.block_idx()[0]

@@ -48,11 +48,16 @@ def _inside(block: Any) -> Iterator[None]:
         scf.YieldOp([])
 
 
-def _start_of_kernel() -> Any:
-    block = ir.InsertionPoint.current.block
-    while block.owner.operation.name.startswith("scf."):
-        block = block.owner.operation.block
-    return ir.InsertionPoint.at_block_begin(block)
+def _enclosing() -> list[Any]:
+    """The blocks around the code that is being traced, from the innermost to the kernel's body."""
+    blocks = [ir.InsertionPoint.current.block]
+    while blocks[-1].owner.operation.name.startswith("scf."):
+        blocks.append(blocks[-1].owner.operation.block)
+    return blocks
+
+
+def in_loop() -> bool:
+    return any(it.owner.operation.name in ("scf.for", "scf.while") for it in _enclosing())
 
 
 class Var:
@@ -63,7 +68,8 @@ class Var:
         self._fields = list(map(Var, initial)) if isinstance(initial, list | tuple) else None
         if self._fields is None:
             self._stored = Int8 if self._kind is Boolean else self._kind
-            with _start_of_kernel():  # LLVM keeps only the slots of the first block in registers.
+            # LLVM keeps only the slots of the first block in registers.
+            with ir.InsertionPoint.at_block_begin(_enclosing()[-1]):
                 one = arith.constant(Int32.mlir_type, 1)
                 self._slot = llvm.alloca(llvm.PointerType.get(), one, self._stored.mlir_type)
             self.value = initial

@@ -1,142 +1,182 @@
-"""Finds the k-th largest key of a source, by histograms of an ever narrower range.
+"""Radix select: finds the key at which a count or a mass, summed from the top, reaches a need.
 
     low                                             high
      | 40 | 31 | 17 |  9 |  4 |  2 .................. |      need = 20
                  ^     15 lie above, so the next pass needs 5 of these 17
 
-The search ends when the range is one key, or holds no more keys than are needed.
+Each pass fills a histogram of the range, picks the bin that holds the need, and narrows the range
+to that bin. A *measure* says what a bin adds up: `ByCount` for top-k and masks, or `ByMass` for
+top-p. `RadixSelect.run` loops over the passes in one launch, and grid.py takes a launch for each.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from cutlass import Boolean, Int32, Uint32
+from cutlass import Boolean, Int32, Int64, Uint32
 
 from kernels.encoding import INT_MAX, INT_MIN, Format
-from kernels.primitives.block.cluster import Team
-from kernels.primitives.block.histogram import MOST_BINS, Crossing, Histogram
-from kernels.primitives.dsl.flow import Var, choose, repeat
+from kernels.primitives.block.cluster import Cluster
+from kernels.primitives.block.histogram import DIGIT_BITS, MOST_BINS, Histogram, add_mass
+from kernels.primitives.dsl.flow import Var, choose, repeat, when
 from kernels.primitives.dsl.layout import Arena
-from kernels.primitives.dsl.scalar import (
-    below,
-    bit_length,
-    maximum,
-    shift_right,
-    thread_index,
-    unsigned_minimum,
-)
+from kernels.primitives.dsl.scalar import below, bit_length, maximum, shift_right, unsigned_minimum
+from kernels.primitives.dsl.threads import thread_index
+from kernels.primitives.dsl.views import WORD, Item, View
 from kernels.primitives.select.sources import Source
 
-_SPOILED = 1 << 24  # More than a team's lists can hold. Added to a bin, it fails the search.
+EXACT = -1  # As a slack: go on until the range is the k-th key alone.
+FROM_TOTAL = 0  # As a need of mass: derive it from the total of the first histogram.
+_OVERFLOW = 1 << 24  # More than a cluster's lists can hold. Added to a bin, it fails the select.
+# Masses are rounded to integers, so two items can weigh up to 2 less than twice the lightest. That
+# stays over one and a half times the lightest, less this margin, however small they are.
+_ROUNDING = 8
 
 
-class Found(NamedTuple):
-    """Every key above `high` wins, and so do the first `need` of those from `low` to `high`."""
+class State(NamedTuple):
+    """Every key above `high` is selected, and those from `low` to `high` supply what is needed."""
 
-    found: Boolean
     low: Int32
     high: Int32
-    need: Int32
-    inside: Int32  # How many of those there are.
-    shift: Int32  # A further pass would have bins of 2**shift keys.
-    above_before: Int32  # The keys above `high` in the team's earlier blocks.
-    inside_before: Int32  # And those from `low` to `high`.
+    shift: Int32  # The next pass has bins of 2**shift keys. Its last bin runs on to `high`.
+    need: Any  # A count, which is unsigned, or a mass.
+    is_done: Boolean
+    found: Boolean  # False if the keys fell short of the need, or a list overflowed.
+    inside: Any  # The count or the mass of the range, once a pass has found it.
+    above_before: Int32  # The count above `high` in the row's earlier blocks.
+    inside_before: Int32  # And their count from `low` to `high`.
 
     @classmethod
-    def nothing(cls) -> "Found":
-        return cls(Boolean(False), *[Int32(0)] * 7)
+    def start(cls, low: Int32, high: Int32, shift: Int32, need: Any) -> "State":
+        zero = Int32(0)
+        return cls(low, high, shift, need, Boolean(False), Boolean(True), type(need)(0), zero, zero)
+
+    @classmethod
+    def between(cls, low: Int32, high: Int32, need: Any) -> "State":
+        """A range that is known to hold the need, for a histogram of `MOST_BINS`."""
+        shift = maximum(bit_length(high - low) - DIGIT_BITS, 0)
+        return cls.start(low, high, shift, need)._replace(is_done=low == high)
+
+    @classmethod
+    def not_found(cls) -> "State":
+        return cls.start(*[Int32(0)] * 4)._replace(found=Boolean(False))
+
+    def holds(self, key: Int32) -> Boolean:
+        return Uint32(key - self.low) <= Uint32(self.high - self.low)
+
+
+class ByCount(NamedTuple):
+    """Selects the `need` largest keys. It is done once the range has at most `slack` too many."""
+
+    keys: Source
+    slack: Int32 | int = 0
+    overflowed: Boolean | None = None  # If it holds in any block of the cluster, nothing is found.
+
+    def fill(self, bins: View, count: int, state: State) -> None:
+        def add(key: Int32) -> None:
+            digit = unsigned_minimum(shift_right(key - state.low, state.shift), count - 1)
+            bins.increment(choose(state.holds(key), digit, count))
+
+        self.keys(add)
+        if self.overflowed is not None:
+            leads = self.overflowed & (thread_index() == 0)
+            bins.fetch_add(count - 1, Int32(_OVERFLOW), leads)
+
+    def need(self, state: State) -> Int32:
+        return state.need
+
+    def judged(self, state: State) -> State:
+        found = below(state.inside - 1, INT_MIN if self.overflowed is None else _OVERFLOW - 1)
+        goes_on = found & (state.low != state.high) & (state.inside - state.need > self.slack)
+        return state._replace(found=found, is_done=~goes_on)
+
+
+class ByMass(NamedTuple):
+    """Selects the fewest largest items that have the needed mass. It ends with a floor in `low`."""
+
+    items: Callable[[Callable[[Any], None]], None]  # Shows each item once.
+    key_of: Callable[[Any], Int32]
+    item_of: Callable[[Int32], Any]  # From its key.
+    mass_of: Callable[[Any], Int64]  # It must not fall as the key rises.
+    need_of: Callable[[Int64], Int64]  # From the total, for a need of `FROM_TOTAL`.
+
+    def fill(self, bins: View, count: int, state: State) -> None:
+        """A thread holds back what it has for one bin, or many ties would queue there."""
+        digit, held = Var(Int32(0)), Var(Int64(0))
+
+        def flush(condition: Boolean) -> None:
+            with when(condition):
+                add_mass(bins.at(digit.value), held.value)
+                held.value = Int64(0)
+
+        def add(item: Any) -> None:
+            key = self.key_of(item)
+            with when(state.holds(key)):
+                mine = shift_right(key - state.low, state.shift)
+                flush((mine != digit.value) & (held.value != 0))
+                digit.value = mine
+                held.value += self.mass_of(item)
+
+        self.items(add)
+        flush(held.value != 0)
+
+    def need(self, state: State) -> Callable[[Int64], Int64]:
+        return lambda total: choose(state.need == FROM_TOTAL, self.need_of(total), state.need)
+
+    def judged(self, state: State) -> State:
+        """If the range holds a single item, its low end is already a floor for that item."""
+        lightest = self.mass_of(self.item_of(state.low))
+        holds_one = state.inside + _ROUNDING < lightest + (lightest >> 1)
+        high = choose(holds_one, state.low, state.high)
+        return state._replace(high=high, is_done=state.low == high)
+
+
+Measure = ByCount | ByMass
 
 
 @dataclass(frozen=True)
-class Search:
+class RadixSelect:
+    """Every thread of the block, or of the cluster, must make each call."""
+
     fmt: Format
     histogram: Histogram
 
     @classmethod
-    def take(cls, arena: Arena, fmt: Format, threads: int) -> "Search":
-        return cls(fmt, Histogram.take(arena, min(threads, MOST_BINS)))
+    def take(cls, arena: Arena, fmt: Format, threads: int, item: Item = WORD) -> "RadixSelect":
+        """The item is `WORD` for counts, and `WIDE` for masses."""
+        return cls(fmt, Histogram.take(arena, min(threads, MOST_BINS), item))
 
-    def started(self) -> "Search":
-        """Call once, before a barrier."""
-        return replace(self, histogram=self.histogram.started(self.bins))
-
-    @property
-    def bins(self) -> int:
-        return self.histogram.bins
-
-    @property
-    def _digit_bits(self) -> int:
-        return self.bins.bit_length() - 1
-
-    @property
-    def highest(self) -> int:
-        return INT_MAX >> self.fmt.low_bits
-
-    @property
-    def everything(self) -> list[Int32]:
-        """A start that covers all keys: the lowest one, and a shift."""
-        return [Int32(INT_MIN >> self.fmt.low_bits), Int32(self.fmt.bits - self._digit_bits)]
-
-    def under(self, peak: Int32, bits: int) -> list[Int32]:
-        """A start that covers 2**bits keys, and whose last bin begins at `peak`."""
-        shift = max(bits - self._digit_bits, 0)
-        span = (self.bins - 1) << shift
-        return [maximum(peak, (INT_MIN >> self.fmt.low_bits) + span) - span, Int32(shift)]
+    def cleared(self, sync: bool = True) -> "RadixSelect":
+        """Call once, first. See `Histogram.cleared`."""
+        return replace(self, histogram=self.histogram.cleared(self.histogram.bins, sync))
 
     def shift_for(self, bits: Int32) -> Int32:
         """The least at which the bins cover 2**bits keys."""
-        return maximum(bits - self._digit_bits, 0)
+        return maximum(bits - self.histogram.digit_bits, 0)
 
-    def run(
-        self,
-        source: Source,
-        need: Int32,
-        team: Team | None = None,
-        *,
-        start: Sequence[Int32] | None = None,
-        slack: Int32 | int = 0,
-        spoiled: Boolean | None = None,
-    ) -> Found:
-        """Searches the keys from `start`'s up, first in bins of its shift; the last is open-ended.
+    def from_key(self, low: Int32, shift: Int32, need: Int32) -> State:
+        """A start that covers the keys from `low` up."""
+        return State.start(low, Int32(INT_MAX >> self.fmt.low_bits), shift, need)
 
-        It may stop with `slack` more keys in the range than are needed. It fails if there are too
-        few keys, or if any block of the team says that its own are `spoiled`.
-        """
-        lowest, shift = start or self.everything
-        highest, zero = Int32(self.highest), Int32(0)
-        state = Var(Found(Boolean(True), lowest, highest, need, zero, shift, zero, zero))
-        goes_on = Var(Boolean(True))
-        with repeat(lambda: goes_on.value):
-            now = state.value
-            self.count(source, now)
-            if spoiled is not None:
-                leads = spoiled & (thread_index() == 0)
-                self.histogram.current.fetch_add(self.bins - 1, Int32(_SPOILED), leads)
-            crossing = self.histogram.crossing(now.need, team)
-            found = below(crossing.inside - 1, INT_MIN if spoiled is None else _SPOILED - 1)
-            state.value = now = self.narrowed(now, crossing)._replace(found=found)
-            goes_on.value = found & (now.low != now.high) & (now.inside - now.need > slack)
+    def every_key(self, need: Int32) -> State:
+        shift = self.fmt.bits - self.histogram.digit_bits
+        return self.from_key(Int32(INT_MIN >> self.fmt.low_bits), Int32(shift), need)
+
+    def run(self, measure: Measure, start: State, cluster: Cluster | None = None) -> State:
+        state = Var(start)
+        with repeat(lambda: ~state.value.is_done):
+            measure.fill(self.histogram.current, self.histogram.bins, state.value)
+            state.value = self.narrow(measure, state.value, cluster)
         return state.value
 
-    def count(self, source: Source, now: Found) -> None:
-        """Adds the keys in the range to the histogram."""
-        counts = self.histogram.current
-
-        def add(key: Int32) -> None:
-            distance = key - now.low
-            in_range = Uint32(distance) <= Uint32(now.high - now.low)
-            digit = unsigned_minimum(shift_right(distance, now.shift), self.bins - 1)
-            counts.increment(choose(in_range, digit, self.bins))
-
-        source(add)
-
-    def narrowed(self, now: Found, crossing: Crossing) -> Found:
-        """The range of the bin that the histogram crossed in."""
-        low = now.low + (crossing.digit << now.shift)
-        is_last = crossing.digit == self.bins - 1
-        bin_width = choose(is_last, Int32(-1), (Int32(1) << now.shift) - 1)
-        width = unsigned_minimum(now.high - low, bin_width)
-        before = now.above_before + crossing.above_before, crossing.inside_before
-        finer = self.shift_for(bit_length(width))
-        return Found(now.found, low, low + width, crossing.need, crossing.inside, finer, *before)
+    def narrow(self, measure: Measure, state: State, cluster: Cluster | None = None) -> State:
+        """The state after a histogram has been filled. It starts and ends with a barrier."""
+        picked = self.histogram.pick(measure.need(state), cluster)
+        low = state.low + (picked.digit << state.shift)
+        is_last = picked.digit == self.histogram.bins - 1
+        bin_width = choose(is_last, Int32(-1), (Int32(1) << state.shift) - 1)
+        width = unsigned_minimum(state.high - low, bin_width)
+        narrowed = State.start(low, low + width, self.shift_for(bit_length(width)), picked.need)
+        above_before = state.above_before + picked.above_before
+        counts = {"above_before": above_before, "inside_before": picked.inside_before}
+        return measure.judged(narrowed._replace(inside=picked.inside, **counts))

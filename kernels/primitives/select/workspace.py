@@ -1,71 +1,68 @@
-"""Where the blocks of a giant row meet: its scratch memory, from one launch to the next.
-
-    | k | each pass's state | each pass's histogram | each part's counts | ... lists ... |
-
-A launch reads only what earlier launches wrote, so no block waits for another.
-"""
+"""The start of a giant row's scratch, which the launches of topk/radix/giant.py pass along."""
 
 from typing import NamedTuple
 
-from cutlass import Int32
+from cutlass import Boolean, Int32
 
-from kernels.primitives.block.histogram import MOST_BINS
+from kernels.primitives.block.histogram import DIGIT_BITS
 from kernels.primitives.dsl.layout import Arena
-from kernels.primitives.dsl.views import WORD, Item, View, words
+from kernels.primitives.dsl.scalar import below
+from kernels.primitives.dsl.views import WORD, Item, View
+from kernels.primitives.select.grid import GridSelect
+from kernels.primitives.select.radix import State
 
-MOST_PARTS = 512  # Blocks per row: enough to fill a GPU with one row.
-DIGIT_BITS = MOST_BINS.bit_length() - 1
+MOST_PARTITIONS = 512  # Blocks per row: enough to fill a GPU with one row.
+# What the split does: nothing, list the bracket, or also count the ties of the key just under it.
+SKIP, LIST, LIST_AND_COUNT_TIES = range(3)
 
 
 def passes(bits: int) -> int:
-    """The most histograms of a search: one of the bracket, and then enough for every key."""
+    """The most histograms of a select: one of the bracket, and then enough for every key."""
     return 1 + bits // DIGIT_BITS
 
 
-class State(NamedTuple):
-    """The search for the k-th key. Counts are unsigned, and the range is as in `Found`."""
+class Bracket(NamedTuple):
+    """The keys from `low` to `high`, which should include the k-th."""
 
     low: Int32
     high: Int32
-    need: Int32
-    inside: Int32
     k: Int32
-    place: Int32  # Of the range: one of the four below.
-    is_final: Int32
-    shift: Int32
-
-
-# The lists hold all keys of the bracket. A *crowd* is the many ties of the key just under it.
-IN_BRACKET, IN_BRACKET_OVER_CROWD, IN_CROWD, ELSEWHERE = range(4)
+    mode: Int32
 
 
 class Counts(NamedTuple):
-    """Of one part's keys."""
+    """Of the keys of a partition, or of the whole row. They are unsigned.
 
-    above: Int32  # The bracket.
-    inside: Int32
-    winners: Int32  # Above the cut.
-    ties: Int32  # At the cut.
+    The split takes the key just under the bracket for the k-th. If that is wrong, the last
+    narrowing corrects each partition's `winners` and `ties`.
+    """
+
+    above: Int32  # Over the bracket.
+    inside: Int32  # In the bracket.
+    winners: Int32  # Over the k-th key.
+    ties: Int32  # At the k-th key.
+
+    def locate(self, k: Int32) -> tuple[Boolean, Boolean]:
+        """From a row's counts: whether the k-th is in the bracket, or one of the ties under it."""
+        is_under_top = below(self.above, k)
+        in_bracket = is_under_top & below(k - self.above - 1, self.inside)
+        return in_bracket, is_under_top & below(k - self.winners - 1, self.ties)
 
 
-class Ledger(NamedTuple):
-    k: View  # For a sampler to ask for.
-    states: View
-    histograms: View  # The first is followed by the counts above the bracket, in it and of a crowd.
-    parts: View
+class Workspace(NamedTuple):
+    select: GridSelect
+    bracket: View
+    totals: View  # The row's `Counts`, as the split found them.
+    partitions: View  # Each one's `Counts`.
+    requested_k: View  # The sampler writes it, before the bracket's launch.
 
     @classmethod
-    def take(cls, arena: Arena) -> "Ledger":
-        k = arena.take(WORD, whole_chunks=True)
-        count = passes(32)
-        states = arena.take(Item(32, State._make, list), count + 1)
-        histograms = arena.take(words(MOST_BINS + 4), count)
-        return cls(k, states, histograms, arena.take(Item(16, Counts._make, list), MOST_PARTS))
+    def take(cls, arena: Arena) -> "Workspace":
+        select = GridSelect.take(arena, passes(32), WORD, Int32(0))
+        bracket, counts = Item(16, Bracket._make, list), Item(16, Counts._make, list)
+        views = arena.take(bracket), arena.take(counts), arena.take(counts, MOST_PARTITIONS)
+        return cls(select, *views, arena.take(WORD, whole_chunks=True))
 
-    @classmethod
-    def size(cls) -> int:
-        cls.take(arena := Arena(0))
-        return arena.size()
-
-    def outcome(self, bits: int) -> State:
-        return self.states[passes(bits)]
+    def kth(self, bits: int) -> State:
+        """The result, after the last narrowing."""
+        return self.select.load(passes(bits))

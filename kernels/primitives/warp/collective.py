@@ -1,4 +1,4 @@
-"""Shuffles, reductions and barriers. Every lane of a warp must call them."""
+"""Shuffles, votes, reductions and scans. Every lane of a warp must call them."""
 
 import operator
 from collections.abc import Callable
@@ -9,9 +9,8 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 from kernels.encoding import ordered
 from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.flow import Var, choose, loop
-from kernels.primitives.dsl.scalar import thread_index
+from kernels.primitives.dsl.threads import WARP, lane_index
 
-WARP, LOG_WARP = 32, 5
 _LIMB_BITS = 21  # Three limbs hold 63 bits, and the sum of each over a warp fits in a word.
 Combine = Callable[[Any, Any], Any]
 
@@ -19,16 +18,6 @@ Combine = Callable[[Any, Any], Any]
 shuffle_from, shuffle_xor = cute.arch.shuffle_sync, cute.arch.shuffle_sync_bfly
 shuffle_up, shuffle_down = cute.arch.shuffle_sync_up, cute.arch.shuffle_sync_down
 reduce_warp = cute.arch.warp_redux_sync  # (value, "min" or "max" or "add")
-sync_warp, sync_block = cute.arch.sync_warp, cute.arch.sync_threads
-
-
-def lane_index() -> Int32:
-    return thread_index() & (WARP - 1)
-
-
-def warp_index() -> Int32:
-    """Read through a shuffle, so that the compiler knows a warp's lanes agree on it."""
-    return shuffle_from(thread_index() >> LOG_WARP, 0)
 
 
 def any_lane(condition: Boolean) -> Boolean:

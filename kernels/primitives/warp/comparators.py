@@ -6,7 +6,8 @@ from kernels.encoding import INT_MIN
 from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.flow import choose
 from kernels.primitives.dsl.scalar import maximum, minimum
-from kernels.primitives.warp.collective import lane_index, shuffle_xor
+from kernels.primitives.dsl.threads import lane_index
+from kernels.primitives.warp.collective import shuffle_xor
 
 
 class WarpOps:

@@ -7,8 +7,8 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from kernels.primitives.dsl.flow import when
 from kernels.primitives.dsl.ptx import asm
+from kernels.primitives.dsl.threads import lane_index, sync_warp
 from kernels.primitives.dsl.views import WORD, View
-from kernels.primitives.warp.collective import lane_index, sync_warp
 
 MAP_BYTES = 128  # Of a tensor map, and its alignment.
 BOX_BYTES = 128  # Of each row that one copy brings, which is the span of the swizzle.

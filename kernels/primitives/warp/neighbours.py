@@ -8,7 +8,8 @@ from typing import Any
 from cutlass import Boolean, Int32
 
 from kernels.primitives.dsl.flow import Var, choose, repeat, when
-from kernels.primitives.warp.collective import any_lane, lane_index, shuffle_down, shuffle_up
+from kernels.primitives.dsl.threads import lane_index
+from kernels.primitives.warp.collective import any_lane, shuffle_down, shuffle_up
 
 
 def swap_until_sorted(keys: Var, positions: Var, lanes: int, most_passes: int) -> Boolean:

@@ -15,7 +15,8 @@ from cutlass import Boolean, Float32, Int32
 from kernels.encoding import ordered, position_of
 from kernels.primitives.dsl.flow import Var, when
 from kernels.primitives.dsl.scalar import count
-from kernels.primitives.warp.collective import lane_index, running_sum, shuffle_up
+from kernels.primitives.dsl.threads import lane_index
+from kernels.primitives.warp.collective import running_sum, shuffle_up
 from kernels.primitives.warp.neighbours import any_pair, swap_until_sorted
 from kernels.primitives.warp.networks import LaneTopK
 

@@ -8,8 +8,8 @@ from cutlass import Int32
 
 from kernels.encoding import CHUNK_BYTES
 from kernels.primitives.dsl.scalar import divide
+from kernels.primitives.dsl.threads import WARP, lane_index
 from kernels.primitives.dsl.views import BYTE, CHUNK, LINE_BYTES, Item, View
-from kernels.primitives.warp.collective import WARP, lane_index
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from kernels.encoding import LOWEST_BITS, Format
 from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
 from kernels.primitives.dsl.ptx import ones_after, wait_for_copies
 from kernels.primitives.dsl.scalar import below, divide, maximum, minimum, permute
+from kernels.primitives.dsl.threads import WARP, lane_index, sync_warp
 from kernels.primitives.dsl.views import CHUNK, WORD, View, raw, words
-from kernels.primitives.warp.collective import WARP, lane_index, sync_warp
 from kernels.primitives.warp.swizzle import Swizzled
 
 Skew: TypeAlias = Int32 | int  # Slots before a row's start. A plain 0 if there never are any.

@@ -9,8 +9,8 @@ from cutlass import Boolean, Int32
 from kernels.encoding import CHUNK_BYTES
 from kernels.primitives.dsl.flow import choose, when
 from kernels.primitives.dsl.scalar import divide
+from kernels.primitives.dsl.threads import WARP, lane_index, sync_warp
 from kernels.primitives.dsl.views import CHUNK, WORD, View, packed, raw
-from kernels.primitives.warp.collective import WARP, lane_index, sync_warp
 from kernels.primitives.warp.swizzle import Swizzled
 
 _MOST_PACKING_LANES = 4  # Per row. More leave a warp too few rows to fill whole chunks.

@@ -11,9 +11,9 @@ from kernels.primitives.dsl.flow import choose, loop, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.ranges import Ranges
-from kernels.primitives.dsl.scalar import block_index, minimum
+from kernels.primitives.dsl.scalar import minimum
+from kernels.primitives.dsl.threads import WARP, block_index, lane_index, warp_index
 from kernels.primitives.dsl.views import BYTE, LINE_BYTES, WORD, Item, View, element
-from kernels.primitives.warp.collective import WARP, lane_index, warp_index
 from kernels.primitives.warp.swizzle import Swizzled
 from kernels.primitives.warp.tile import Tile
 from kernels.primitives.warp.tile_output import Output, staging_bytes, store_winners

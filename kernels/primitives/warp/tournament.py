@@ -24,11 +24,8 @@ from kernels.encoding import INT_MAX, INT_MIN, Format, ordered, position_of
 from kernels.primitives.dsl.flow import Var, choose, when
 from kernels.primitives.dsl.keys import element_keys, group_key
 from kernels.primitives.dsl.scalar import blend, divide, maximum, minimum
-from kernels.primitives.warp.collective import (
-    any_lane,
-    lane_index,
-    shuffle_from,
-)
+from kernels.primitives.dsl.threads import lane_index
+from kernels.primitives.warp.collective import any_lane, shuffle_from
 from kernels.primitives.warp.comparators import WarpOps
 from kernels.primitives.warp.networks import LaneTopK
 from kernels.primitives.warp.repair import repair_order

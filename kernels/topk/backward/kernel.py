@@ -10,7 +10,7 @@ import operator
 from cutlass import Float32, Int32, Int64, cute
 
 from kernels.primitives.block.patch import Geometry, PatchKernel
-from kernels.primitives.block.reduce import Meeting
+from kernels.primitives.block.reduce import BlockReduce
 from kernels.primitives.dsl import floats
 from kernels.primitives.dsl.flow import choose
 from kernels.primitives.dsl.kernel import Pointer
@@ -45,14 +45,18 @@ class Backward(PatchKernel):
             for dtype in floats.if_softmax(softmax, fmt):
                 g, p = ([floats.to_float(word, dtype) for word in it] for it in (incoming, saved))
                 g = [choose(at < 0, Float32(0), it) for at, it in zip(columns, g, strict=True)]
-                result = self.through_softmax(g, p, row_shift, winners.meeting)
+                result = self.through_softmax(g, p, row_shift, winners.reducer)
                 winners.elements.value = [floats.from_float(value, dtype) for value in result]
 
     def through_softmax(
-        self, cotangents: list[Float32], weights: list[Float32], row_shift: Int32, meeting: Meeting
+        self,
+        cotangents: list[Float32],
+        weights: list[Float32],
+        row_shift: Int32,
+        reducer: BlockReduce,
     ) -> list[Float32]:
         """p * (g - sum(g * p))"""
         pairs = list(zip(cotangents, weights, strict=True))
         mine = sum((g * p for g, p in pairs), Float32(0))
-        mean = meeting.reduce_runs(mine, operator.add, row_shift)
+        mean = reducer.reduce_runs(mine, operator.add, row_shift)
         return [p * (g - mean) for g, p in pairs]

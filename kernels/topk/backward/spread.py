@@ -12,7 +12,8 @@ from cutlass import Int32, Int64, cute
 
 from kernels.encoding import Format
 from kernels.primitives.dsl.kernel import Kernel, Pointer
-from kernels.primitives.dsl.scalar import below, block_index, divide, thread_index
+from kernels.primitives.dsl.scalar import below, divide
+from kernels.primitives.dsl.threads import block_index, thread_index
 from kernels.primitives.dsl.views import WORD, View, raw
 from kernels.topk.backward import SpreadSpec
 

@@ -1,4 +1,4 @@
-"""Top-k of long rows, by a tournament of group maxima. kernel.py is the place to start."""
+"""Top-k of long rows, by a tournament of group maxima. Start with kernel.py."""
 
 from dataclasses import dataclass
 

@@ -10,26 +10,17 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Int32, Int64, Uint64
 
-from kernels.primitives.block.histogram import MOST_BINS, Histogram
+from kernels.primitives.block.histogram import DIGIT_BITS, MOST_BINS, Histogram
 from kernels.primitives.dsl.flow import Var, choose, repeat, when
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.ptx import add_where
-from kernels.primitives.dsl.scalar import bit_length, count, maximum, thread_index
+from kernels.primitives.dsl.scalar import bit_length, count, maximum
+from kernels.primitives.dsl.threads import WARP, lane_index, sync_block, thread_index
 from kernels.primitives.dsl.views import BYTE, WIDE, WORD, Item, View
-from kernels.primitives.warp.collective import (
-    WARP,
-    any_lane,
-    count_upto,
-    lane_index,
-    running_sum,
-    shuffle_from,
-    sync_block,
-)
+from kernels.primitives.warp.collective import any_lane, count_upto, running_sum, shuffle_from
 
 Visitor = Callable[[Sequence[Int64], Sequence[Boolean]], None]  # (candidates, which are real)
 Source = Callable[[Visitor], None]  # Shows each candidate once, to whole warps at a time.
-
-_DIGIT_BITS = MOST_BINS.bit_length() - 1
 
 
 class Candidate(NamedTuple):
@@ -51,16 +42,16 @@ class Selector:
 
     @classmethod
     def take(cls, arena: Arena, threads: int) -> "Selector":
-        histogram = Histogram.take(arena, MOST_BINS, for_teams=False)
+        histogram = Histogram.take(arena, MOST_BINS, for_clusters=False)
         words = arena.take(WORD, 2, whole_chunks=True)
         return cls(threads, histogram, words, words.at(1))
 
     def clear(self) -> None:
         """Call once, before a barrier."""
-        self.histogram.started(self.threads)
+        self.histogram.cleared(self.threads, sync=False)
         self.counter.set(0, Int32(0), thread_index() == 0)
 
-    def collect(self, source: Source, bound: Int64, output: View, capacity: Int32) -> Int32:
+    def compact(self, source: Source, bound: Int64, output: View, capacity: Int32) -> Int32:
         """Counts the candidates at or above `bound`. If they fit, they are all in `output`."""
 
         def visit(candidates: Sequence[Int64], real: Sequence[Boolean]) -> None:
@@ -98,10 +89,13 @@ class Selector:
 
         Each pass divides the range that holds the k-th into 256 bins, starting from the range up
         to `peak`. The top bin also takes everything above the range.
+
+        This is a second form of `RadixSelect`, which would add passes here. A row's ends may exceed
+        `peak`, so it would widen its bins to all 64 bits whenever ties put the k-th in the top bin.
         """
         low, shift, reached = Var(bound), Var(bit_length(peak - bound)), Var(total)
         with repeat(lambda: reached.value > room):
-            shift.value = maximum(shift.value - _DIGIT_BITS, 0)
+            shift.value = maximum(shift.value - DIGIT_BITS, 0)
 
             def visit(candidates: Sequence[Int64], real: Sequence[Boolean]) -> None:
                 for candidate, ok in zip(candidates, real, strict=True):
@@ -111,9 +105,9 @@ class Selector:
                     self.histogram.current.increment(choose(counted, digit, MOST_BINS))
 
             source(visit)
-            crossing = self.histogram.crossing(k)
-            reached.value = crossing.above + crossing.inside
-            low.value = low.value + (Int64(crossing.digit) << Int64(shift.value))
+            picked = self.histogram.pick(k)
+            reached.value = picked.above + picked.inside
+            low.value = low.value + (Int64(picked.digit) << Int64(shift.value))
         return low.value
 
 
@@ -147,7 +141,7 @@ class Survivors:
         """Raises the bound over the `total` candidates of `source`, and fills the first list."""
         self.count.value = total
         self._narrow(source)
-        self._collect(source)
+        self._compact(source)
 
     def advance(self, source: Source) -> None:
         """Fills the other list from `source`, which may read the current one."""
@@ -155,13 +149,13 @@ class Survivors:
         done = Var(Boolean(False))
         with repeat(lambda: ~done.value):  # Twice at most. A loop keeps one copy of the code.
             self._narrow(source)
-            self._collect(source)
+            self._compact(source)
             done.value = self.count.value <= self._capacity
 
     def _narrow(self, source: Source) -> None:
         arguments = self._bound.value, self._peak, self.count.value, self._k, self._room
         self._bound.value = self._selector.narrow(source, *arguments)
 
-    def _collect(self, source: Source) -> None:
+    def _compact(self, source: Source) -> None:
         arguments = self._bound.value, self.list, self._capacity
-        self.count.value = self._selector.collect(source, *arguments)
+        self.count.value = self._selector.compact(source, *arguments)

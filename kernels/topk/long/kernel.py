@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Int32, Int64, cute
 
 from kernels.encoding import INT_MAX, INT_MIN, QUAD, Format, ordered
-from kernels.primitives.block.reduce import Meeting
+from kernels.primitives.block.reduce import BlockReduce
 from kernels.primitives.block.softmax import into_row
 from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
@@ -30,17 +30,9 @@ from kernels.primitives.dsl.keys import element_keys
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.ptx import join
 from kernels.primitives.dsl.ranges import Ranges
-from kernels.primitives.dsl.scalar import (
-    below,
-    block_index,
-    floor_log2,
-    maximum,
-    minimum,
-    shift_right,
-    thread_index,
-)
+from kernels.primitives.dsl.scalar import below, floor_log2, maximum, minimum, shift_right
+from kernels.primitives.dsl.threads import WARP, block_index, sync_block, thread_index, warp_index
 from kernels.primitives.dsl.views import CHUNK, WIDE, WORD, View, element, words
-from kernels.primitives.warp.collective import WARP, sync_block, warp_index
 from kernels.topk.long import LongSpec, sources
 from kernels.topk.long.candidates import CANDIDATE, Selector, Survivors
 from kernels.topk.long.order import in_order
@@ -53,7 +45,7 @@ _LEAST_SLACK = 24  # Candidates kept beyond k, to save histogram passes. It cove
 
 class Shared(NamedTuple):
     selector: Selector
-    meeting: Meeting
+    reducer: BlockReduce
     lists: tuple[View, View]
     maxima: View
 
@@ -69,11 +61,11 @@ class LongRows(Kernel):
 
     def layout(self, arena: Arena, capacity: Int32, groups: Int32, group_shift: Int32) -> Shared:
         selector = Selector.take(arena, self.threads)
-        meeting = Meeting.take(arena, self.threads, 2)
+        reducer = BlockReduce.take(arena, self.threads, 2)
         lists = arena.take(WIDE, capacity), arena.take(WIDE, capacity)
         arena.reuse(lists[1])  # The first maxima are spent once the first list is full.
         maxima = arena.take(WORD, groups + (_BATCH >> group_shift))  # See `take_maxima`.
-        return Shared(selector, meeting, lists, maxima)
+        return Shared(selector, reducer, lists, maxima)
 
     @cute.kernel(preprocess=False)
     def kernel(
@@ -139,7 +131,8 @@ class LongRows(Kernel):
                 return ordered(winners[rank].key << fmt.low_bits) ^ flip
 
             largest = choose(flip == 0, Int32(0), found - 1)
-            into_row(row_values, value, found, largest, softmax, fmt, shared.meeting)
+            reducer = shared.reducer.unguarded  # The descent's barriers follow its first call.
+            into_row(row_values, value, found, largest, softmax, fmt, reducer)
         for rank in loop(found + thread_index(), k, self.threads):
             row_indices[rank], row_values[rank] = Int32(-1), missing
 
@@ -176,7 +169,7 @@ class LongRows(Kernel):
             is_solid = below(first - first_solid, solid)
             peak.value = maximum(peak.value, *quad)
             floor.value = choose(is_solid, minimum(floor.value, *quad), floor.value)
-        lowest, highest = shared.meeting.reduce(("min", floor.value), ("max", peak.value))
+        lowest, highest = shared.reducer.reduce(("min", floor.value), ("max", peak.value))
         return join(choose(solid >= k, lowest, INT_MIN >> self.fmt.low_bits), 0), join(highest, -1)
 
     def finer_levels(

@@ -14,9 +14,9 @@ from cutlass import Boolean, Int32, Int64, cute
 from kernels.encoding import Format, ordered
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.ranges import Ranges
-from kernels.primitives.dsl.scalar import block_index, divide
+from kernels.primitives.dsl.scalar import divide
+from kernels.primitives.dsl.threads import WARP, block_index, warp_index
 from kernels.primitives.dsl.views import View, element
-from kernels.primitives.warp.collective import WARP, warp_index
 from kernels.topk.long import MaximaSpec
 from kernels.topk.long.rows import Row
 

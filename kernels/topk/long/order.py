@@ -8,9 +8,10 @@ from cutlass import Int32, Int64
 
 from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
 from kernels.primitives.dsl.ptx import join
-from kernels.primitives.dsl.scalar import ceil_log2, count, maximum, minimum, thread_index
+from kernels.primitives.dsl.scalar import ceil_log2, count, maximum, minimum
+from kernels.primitives.dsl.threads import WARP, lane_index, sync_block, thread_index, warp_index
 from kernels.primitives.dsl.views import WIDE, Item, View
-from kernels.primitives.warp.collective import WARP, lane_index, shuffle_xor, sync_block, warp_index
+from kernels.primitives.warp.collective import shuffle_xor
 
 _MOST_PAIRED = 320  # Up to here, all pairs cost less than the network's barriers.
 _RUN = 4  # Candidates that a thread compares itself with in one step.

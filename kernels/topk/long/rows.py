@@ -9,8 +9,9 @@ from kernels.encoding import LOWEST_BITS, Format
 from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
 from kernels.primitives.dsl.keys import group_key
 from kernels.primitives.dsl.scalar import maximum
+from kernels.primitives.dsl.threads import LOG_WARP, WARP, lane_index
 from kernels.primitives.dsl.views import CHUNK, View
-from kernels.primitives.warp.collective import LOG_WARP, WARP, lane_index, shuffle_xor
+from kernels.primitives.warp.collective import shuffle_xor
 
 MOST_GROUP_SHIFT = LOG_WARP  # A group is at most the chunks that a warp loads at once.
 

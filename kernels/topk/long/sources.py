@@ -14,8 +14,8 @@ from kernels.primitives.dsl.flow import loop, when
 from kernels.primitives.dsl.keys import element_keys, group_key
 from kernels.primitives.dsl.ptx import join
 from kernels.primitives.dsl.scalar import shift_right
+from kernels.primitives.dsl.threads import WARP, lane_index, warp_index
 from kernels.primitives.dsl.views import CHUNK, View, element
-from kernels.primitives.warp.collective import WARP, lane_index, warp_index
 from kernels.primitives.warp.ends import Ends
 from kernels.topk.long.candidates import Source, Visitor
 from kernels.topk.long.rows import Row

@@ -1,4 +1,4 @@
-"""Unsorted top-k, by a search for the k-th key. kernel.py is the place to start."""
+"""Unsorted top-k, by radix select. Start with kernel.py."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ class RadixSpec(Spec):
 
 @dataclass(frozen=True)
 class RadixMaskSpec(RadixSpec):
-    """Writes only each row's edge, and takes a k for each. One kernel for both is 4% slower."""
+    """Writes only mask thresholds, with a k for each row. One kernel for both is 4% slower."""
 
     kind = "cut_edge"
 
@@ -24,6 +24,6 @@ class RadixMaskSpec(RadixSpec):
 class GiantSpec(Spec):
     """One of the launches that spread a row over the whole GPU. giant.py describes them."""
 
-    kind, source = "giant", "kernels.topk.radix.giant:Giant"
+    kind, source = "giant", "kernels.topk.radix.giant:step"
     step: str
     threads: int

@@ -1,327 +1,287 @@
-"""The cut of a giant row, on the whole GPU. Each block has a *part* of the row, and its own list.
+"""Radix select of a giant row, on the whole GPU. Each block has a partition of it, and a list.
 
-    bracket   a sample gives two keys that should lie around the k-th:       low ... k-th ... high
-    split     one pass counts the keys above, and lists and bins those inside
-    narrow    each launch bins the range that the last histogram left; the last one counts winners
-    finish    each block writes its winners after those of the parts before it, or finds the edge
+    Bracketing   a probe gives two keys that should lie around the k-th:     low ... k-th ... high
+    Split        one pass counts the keys above the bracket, and lists and bins those inside
+    Narrow       one launch for each pass of the select; the last also counts the winners
+    Finish       each block writes its winners after those of the earlier partitions
 
-Why it is exact. The counts show whether the k-th is in the bracket. If not, the search starts again
-from every key, on the row itself, and there are launches enough for that. A part whose list
-overflowed reads its own elements instead. So the sample and the lists decide only the time. If the
-sample ends in a crowd of ties, those are just counted, and read again only where some win.
+The kernels pass their results along in the row's `Workspace`, and blocks never wait for each other.
+
+Why it is exact. The split's counts show whether the k-th is in the bracket. If not, the select
+starts again from every key, on the row itself, and there are launches enough for that. A partition
+whose list overflowed reads its own elements instead. So the probe and the lists decide only the
+time. If the bracket would end in very many ties, it starts just above them and they are counted.
 """
 
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
-from kernels.encoding import Format
-from kernels.primitives.block.cluster import Team
-from kernels.primitives.block.compaction import TILE, List, Stream
+from kernels.encoding import INT_MIN, Format
+from kernels.primitives.block.cluster import RowSplit
+from kernels.primitives.block.compaction import TILE, Compactor, List
 from kernels.primitives.block.histogram import MOST_BINS
-from kernels.primitives.block.reduce import Meeting
+from kernels.primitives.block.reduce import BlockReduce
+from kernels.primitives.block.scan import BlockScan
 from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.layout import Arena
-from kernels.primitives.dsl.ptx import touch
 from kernels.primitives.dsl.ranges import Ranges
-from kernels.primitives.dsl.scalar import below, bit_length, maximum, minimum, thread_index
-from kernels.primitives.dsl.views import BYTE, WORD, Item, View, element, raw, words
-from kernels.primitives.select.bound import FACTS, find_in_sample, margin
-from kernels.primitives.select.radix import Found, Search
-from kernels.primitives.select.sources import BURST_CHUNKS, Run, Sample
-from kernels.primitives.select.workspace import (
-    ELSEWHERE,
-    IN_BRACKET,
-    IN_BRACKET_OVER_CROWD,
-    IN_CROWD,
-    MOST_PARTS,
-    Ledger,
-    State,
-    passes,
-)
-from kernels.primitives.warp.collective import WARP, lane_index, sync_block
+from kernels.primitives.dsl.scalar import below, bit_length, maximum, minimum
+from kernels.primitives.dsl.threads import WARP, lane_index, sync_block, thread_index
+from kernels.primitives.dsl.views import BYTE, WORD, Item, View, element, words
+from kernels.primitives.select import workspace
+from kernels.primitives.select.probe import BURST_CHUNKS, FACTS, Probe, margin
+from kernels.primitives.select.radix import EXACT, ByCount, RadixSelect, State
+from kernels.primitives.select.sources import Row, Run
+from kernels.primitives.select.workspace import LIST, LIST_AND_COUNT_TIES, SKIP, Counts, Workspace
 from kernels.topk.radix import GiantSpec
-from kernels.topk.radix.row import Row
-from kernels.topk.radix.winners import Output, count_winners
+from kernels.topk.radix.winners import Output, Results, count_winners
 
-_LEAST_SAMPLE_SHIFT = 2  # For a short range. Its sample must still be a few bursts apart.
+_LEAST_PROBE_SHIFT = 2  # For a short range. Its probe must still be a few bursts apart.
+
+
+class Rows(NamedTuple):
+    """The arguments of all four kernels."""
+
+    x: Pointer  # (rows, n)
+    starts: Pointer  # (rows,), or 0
+    lengths: Pointer  # (rows,), or 0
+    scratch: Pointer  # (rows, scratch_pitch) bytes: the workspace, and from `lists_at` the lists
+    n: Int64
+    scratch_pitch: Int64
+    smallest: Int32
+    split_shift: Int32  # This launch has 2**split_shift blocks for each row.
+
+
+class Lists(NamedTuple):
+    lists_at: Int32
+    capacity: Int32  # Of each partition's list: a multiple of eight.
 
 
 class Shared(NamedTuple):
     tiles: View
-    search: Search
-    meetings: tuple[Meeting, Meeting]
+    select: RadixSelect
+    scanner: BlockScan
+    reducer: BlockReduce
 
 
 class Block(NamedTuple):
-    """What every step works with."""
-
-    shared: Shared
+    row_index: Int32
     row: Row
-    team: Team
-    ledger: Ledger
-    list: List
-    ceiling: Int32
-
-    @property
-    def is_exact(self) -> Boolean:
-        """A sampler, which alone has a ceiling, needs the k-th key itself and not a range."""
-        return self.ceiling != self.shared.search.highest
-
-    @property
-    def counts(self) -> View:
-        return self.ledger.parts.at(self.team.rank).of(words(2))
-
-    def has_listed(self, state: State, inside: Int32) -> Boolean:
-        """Whether this part's list holds all that it has of the state's range."""
-        return (state.place <= IN_BRACKET_OVER_CROWD) & below(inside, self.list.capacity + 1)
+    split: RowSplit
+    scratch: View
+    work: Workspace
+    shared: Shared
 
 
-class Giant(Kernel):
+class Step(Kernel):
+    streams = False  # Whether the warps need tiles in shared memory.
+
     def __init__(self, spec: GiantSpec, fmt: Format) -> None:
         self.fmt, self.threads = fmt, spec.threads
         self.resident_blocks = 1024 // spec.threads
-        self.step = spec.step
+        self.passes, self.burst = workspace.passes(fmt.bits), BURST_CHUNKS * fmt.per_chunk
 
     def facts(self) -> dict[str, Any]:
-        ledger = {"ledger_bytes": Ledger.size(), "most_parts": MOST_PARTS}
-        return {
-            **super().facts(),
-            **FACTS,
-            **ledger,
-            "passes": passes(self.fmt.bits),
-            "burst": BURST_CHUNKS * self.fmt.per_chunk,
-        }
+        Workspace.take(arena := Arena(0))
+        sizes = {"workspace_bytes": arena.size(), "most_partitions": workspace.MOST_PARTITIONS}
+        return {**super().facts(), **FACTS, **sizes, "passes": self.passes, "burst": self.burst}
 
     def layout(self, arena: Arena) -> Shared:
-        streaming_warps = self.threads // WARP if self.step == "split" else 0
-        tiles = arena.take(Item(TILE * self.fmt.size), streaming_warps)
-        search = Search.take(arena, self.fmt, self.threads)
-        meetings = Meeting.take(arena, self.threads, 2), Meeting.take(arena, self.threads, 2)
-        return Shared(tiles, search, meetings)
+        tiles = arena.take(Item(TILE * self.fmt.size), self.threads // WARP * self.streams)
+        select = RadixSelect.take(arena, self.fmt, self.threads)
+        scanner = BlockScan.take(arena, self.threads, 2)
+        return Shared(tiles, select, scanner, BlockReduce.take(arena, self.threads, 2))
+
+    def block(self, rows: Rows) -> Block:
+        index, split = RowSplit.of_block(rows.split_shift)
+        ranges = Ranges(rows.starts, rows.lengths, rows.n)
+        row = Row.of(self.fmt, rows.x, index, ranges, rows.smallest)
+        scratch = View(rows.scratch, BYTE).row(index, rows.scratch_pitch)
+        work = Workspace.take(Arena(scratch.address))
+        return Block(index, row, split, scratch, work, self.layout(Arena.of_block(held=True)))
+
+    def own_list(self, block: Block, lists: Lists) -> List:
+        size = lists.capacity * (WORD.size + self.fmt.size)
+        start = block.scratch.at(lists.lists_at).row(block.split.rank, size)
+        return List.take(Arena(start.address), self.fmt, lists.capacity)
+
+    def run(self, block: Block, own: List, uses_list: Boolean, listed: Int32) -> Run:
+        """This warp's run of the block's list, or else of its whole partition."""
+        partition = block.row.partition(block.split)
+        address = choose(uses_list, own.elements.address, partition.elements.address)
+        elements = View(address, element(self.fmt), changes=self.streams)
+        length = choose(uses_list, listed, partition.length)
+        return Run.of_warp(self.fmt, self.threads, elements, length, block.row.flip)
+
+    def fill(self, block: Block, select: RadixSelect, run: Run, state: State, index: Int32) -> None:
+        """Bins the run's keys in shared memory, and adds the bins to the row's histogram."""
+        assert self.threads == MOST_BINS
+        ByCount(run.keys).fill(select.histogram.current, MOST_BINS, state)
+        sync_block()
+        block.work.select.add(index, select.histogram.current[thread_index()])
+
+
+class Bracketing(Step):
+    """Block 0 finds the bracket's low end, and block 1 its high end."""
 
     @cute.kernel(preprocess=False)
     def kernel(
         self,
-        x: Pointer,  # (rows, n)
-        starts: Pointer,  # (rows,), or 0
-        lengths: Pointer,  # (rows,), or 0
+        rows: Rows,
         ks: Pointer,  # (rows,): each row's own k, or 0
-        values: Pointer,  # (rows, k), or 0 if nothing reads them
-        indices: Pointer,  # (rows, k)
-        thresholds: Pointer,  # (rows, 2), in place of those two; or 0
-        scratch: Pointer,  # (rows, scratch_pitch) bytes: the ledger, and from `lists_at` the lists
-        n: Int64,
-        scratch_pitch: Int64,
-        lists_at: Int32,
-        capacity: Int32,  # Of each part's list: a multiple of eight.
         k: Int32,
-        smallest: Int32,
-        missing: Int32,  # The value of a winner that a short range lacks.
-        ceiling: Int32,  # The highest key that counts. If it is +inf, the ledger has the k.
-        team_shift: Int32,  # A row has 2**team_shift blocks. The bracket has one for each end.
-        sample_bits: Int32,  # The sample has up to 2**sample_bits elements.
-        lists_winners: Int32,  # Whether the bracket is open above, so that lists hold every winner.
-        turn: Int32,  # Which narrowing this is, from 1.
+        for_sampler: Int32,  # The workspace has the k, and even a k of the whole row needs its key.
+        ceiling: Int32,  # The highest key that counts. The sampler's leaves out NaNs.
+        probe_bits: Int32,  # The probe has up to 2**probe_bits elements.
+        is_open: Int32,  # The bracket ends at the ceiling, so that the lists hold every winner.
     ) -> None:
-        touch(ks, values, indices, thresholds, lists_at, capacity, k)  # Each step reads only some.
-        touch(missing, ceiling, sample_bits, lists_winners, turn)
-        row_index, team = Team.of_block(team_shift, can_be_several=False)
-        row = Row.of(self.fmt, x, row_index, Ranges(starts, lengths, n), smallest)
-        memory = View(scratch, BYTE).row(row_index, scratch_pitch)
-        entry_bytes = WORD.size + self.fmt.size
-        lists = Arena(memory.at(lists_at).row(team.rank, capacity * entry_bytes).address)
-        own = List(lists.take(WORD, capacity), lists.take(raw(self.fmt.size), capacity), capacity)
-        shared = self.layout(Arena.of_block(held=True))
-        shared = shared._replace(search=shared.search.started())
-        block = Block(shared, row, team, Ledger.take(Arena(memory.address)), own, ceiling)
+        block = self.block(rows)
+        row, work, is_high = block.row, block.work, block.split.rank == 1
+        select = block.shared.select.cleared(sync=False)  # The peak's barrier comes before its use.
+        k = View(ks, WORD).get(block.row_index, ks != 0, k)
+        k = work.requested_k.get(0, for_sampler != 0, k)
+        shift = maximum(bit_length(row.length - 1) - probe_bits, _LEAST_PROBE_SHIFT)
+        probe = Probe(self.fmt, self.threads, row, shift, scattered=Boolean(False))
 
-        if self.step == "bracket":
-            k = block.ledger.k.get(0, block.is_exact, View(ks, WORD).get(row_index, ks != 0, k))
-            self.bracket(block, k, sample_bits, lists_winners != 0)
-        elif self.step == "split":
-            self.split(block)
-        elif self.step == "narrow":
-            self.narrow(block, turn)
-        else:
-            output = Output.of(self.fmt, self.threads, row_index, k, values, indices, thresholds)
-            self.finish(block, output, missing)
+        # Clear what the later launches add to.
+        work.select.clear(2 * thread_index() + block.split.rank, 2 * self.threads)
+        work.totals.set(0, [Int32(0)] * 4, block.split.leads)
 
-    def bracket(self, block: Block, k: Int32, sample_bits: Int32, is_open: Boolean) -> None:
-        """Block 0 finds the low end, and block 1 the high one. They also clear the histograms."""
-        row, search = block.row, block.shared.search
-        is_high = block.team.rank == 1
-        shift = maximum(bit_length(row.length - 1) - sample_bits, _LEAST_SAMPLE_SHIFT)
-        sample = Sample(
-            self.fmt, self.threads, row.elements, row.length, shift, row.flip, Boolean(False)
-        )
-        self.clear_histograms(block)
-
-        searches = row.needs_search(k) | (block.is_exact & (k != 0))
-        expected = minimum(Int32(Int64(Uint32(k)) >> Int64(shift)), sample.size)
-        variance = Float32(expected) * Float32(sample.size - expected) / Float32(sample.size + 1)
-        reach = Int32(margin(variance)) + BURST_CHUNKS * self.fmt.per_chunk  # A burst may be alike.
-        slack = reach >> 3  # The search may end this much further down.
+        # Each end lies a safe `reach` from the k-th's expected rank in the probe.
+        selects = row.needs_select(k) | ((for_sampler != 0) & (k != 0))
+        expected = minimum(Int32(Int64(Uint32(k)) >> Int64(shift)), probe.size)
+        variance = Float32(expected) * Float32(probe.size - expected) / Float32(probe.size + 1)
+        reach = Int32(margin(variance)) + self.burst  # A whole burst may be alike.
+        slack = reach >> 3  # The probe's select may end this much further down.
         rank = choose(is_high, expected - reach - slack, expected + reach)
-        end, is_crowded = Var(block.ceiling), Var(Boolean(False))
-        with when(searches & (rank > 0) & ~(is_high & is_open)):
-            (peak,) = block.shared.meetings[0].reduce(("max", sample.my_peak()))
-            found = find_in_sample(search, sample, peak, rank, slack)
-            overflows = (found.low == found.high) & (found.inside > 2 * reach)
-            is_crowded.value = overflows & is_open & (found.low < block.ceiling)
-            end.value = minimum(found.low, block.ceiling) + Int32(is_crowded.value)
+        end, mode = Var(ceiling), Var(choose(selects, Int32(LIST), SKIP))
+        with when(selects & (rank > 0) & ~(is_high & (is_open != 0))):
+            found = probe.find(select, probe.peak(block.shared.reducer), rank, slack)
+            has_many_ties = (found.low == found.high) & (found.inside > 2 * reach)
+            omits_ties = has_many_ties & (is_open != 0) & (found.low < ceiling)
+            end.value = minimum(found.low, ceiling) + Int32(omits_ties)
+            mode.value = choose(omits_ties, Int32(LIST_AND_COUNT_TIES), LIST)
 
-        fields = block.ledger.states.of(WORD)
-        with when(thread_index() == 0):
-            fields[block.team.rank] = end.value  # `low` or `high`.
-            for name, value in {
-                "need": k,
-                "k": k,
-                "place": choose(is_crowded.value, Int32(IN_BRACKET_OVER_CROWD), IN_BRACKET),
-                "is_final": ~searches,
-                "inside": 0,
-                "shift": 0,
-            }.items():
-                fields.set(State._fields.index(name), Int32(value), ~is_high)
+        fields = work.bracket.of(WORD)
+        fields.set(block.split.rank, end.value, thread_index() == 0)  # `low` or `high`.
+        fields.of(words(2)).set(1, [k, mode.value], block.split.leads)
 
-    def clear_histograms(self, block: Block) -> None:
-        """The bracket's two blocks take every other word."""
-        first = 2 * thread_index() + block.team.rank
-        for at in loop(first, passes(32) * (MOST_BINS + 4), 2 * self.threads):
-            block.ledger.histograms.of(WORD)[at] = Int32(0)
 
-    def split(self, block: Block) -> None:
-        state = self.state(block, Int32(0))
-        tallies, totals = block.shared.meetings
-        counts = Var([Int32(0)] * 4)
-        leads = thread_index() == 0
-        with when(state.is_final == 0):
-            part = block.row.part(block.team)
-            bracket = state.low, state.high, block.ceiling
-            stream = Stream(self.fmt, self.threads, part, block.shared.tiles, tallies)
-            stream.start()
-            has_crowd = state.place == IN_BRACKET_OVER_CROWD
-            inside, *mine = stream.collect_between(*bracket, has_crowd, block.row.flip, block.list)
-            above, crowd = totals.reduce(*(("add", it) for it in mine))
-            counts.value = above, inside, above + inside, crowd
-            for i, count in enumerate((above, inside, crowd)):
-                block.ledger.histograms.of(WORD).add(MOST_BINS + i, choose(leads, count, 0))
-            run = self.holder(block, block.has_listed(state, inside), inside)
-            self.add_to_histogram(block, state, Int32(0), run)
-        block.ledger.parts.set(block.team.rank, counts.value, leads)
+class Split(Step):
+    streams = True
 
-    def narrow(self, block: Block, turn: Int32) -> None:
-        above, inside = block.counts[0]
-        state = self.advance(block, turn - 1)
-        block.ledger.states.set(turn, state, (thread_index() | block.team.rank) == 0)
-        listed = block.has_listed(state, inside)
-        run = self.holder(block, listed, inside)
-        with when(state.is_final == 0):
-            self.add_to_histogram(block, state, turn, run)
-        needs_counts = block.row.needs_search(state.k) & ~block.is_exact & (state.place != IN_CROWD)
-        with when((turn == passes(self.fmt.bits)) & needs_counts):
-            counts = (choose(lane_index() == 0, it, 0) for it in count_winners(run, _found(state)))
-            winners, ties = block.shared.meetings[0].reduce(*(("add", it) for it in counts))
-            block.counts.set(1, [winners + choose(listed, above, 0), ties], thread_index() == 0)
+    @cute.kernel(preprocess=False)
+    def kernel(self, rows: Rows, lists: Lists, ceiling: Int32) -> None:
+        block = self.block(rows)
+        row, work, shared = block.row, block.work, block.shared
+        own = self.own_list(block, lists)
+        select = shared.select.cleared(sync=False)  # The compaction's barriers come before its use.
+        low, high, k, mode = work.bracket[0]
+        counts = Var(Counts(*[Int32(0)] * 4))
+        with when(mode != SKIP):
+            # List the keys in the bracket. Count those above it, and any ties just under it.
+            partition = row.partition(block.split)
+            compactor = Compactor(self.fmt, self.threads, partition, shared.tiles, shared.scanner)
+            compactor.prefetch()
+            with_ties = mode == LIST_AND_COUNT_TIES
+            inside, *mine = compactor.compact_between(low, high, ceiling, with_ties, row.flip, own)
+            above, ties = shared.reducer.reduce(*(("add", it) for it in mine))
+            counts.value = above, inside, above + inside, ties
+            for i, count in enumerate(counts.value):
+                work.totals.of(WORD).add(i, choose(thread_index() == 0, count, 0))
 
-    def finish(self, block: Block, output: Output, missing: Int32) -> None:
-        state = block.ledger.outcome(self.fmt.bits)
-        row = block.row
-        tallies, totals = block.shared.meetings
-        with when(~row.needs_search(state.k)):
-            output.write_without_search(self.fmt, row, state.k, missing, block.team)
+            # The select's first histogram is that of the bracket.
+            run = self.run(block, own, own.holds(inside), inside)
+            self.fill(block, select, run, State.between(low, high, k), Int32(0))
+        work.partitions.set(block.split.rank, counts.value, thread_index() == 0)
+
+
+class Narrow(Step):
+    """Launch `index`, from 1, narrows by histogram `index - 1` and fills histogram `index`."""
+
+    @cute.kernel(preprocess=False)
+    def kernel(
+        self, rows: Rows, lists: Lists, for_sampler: Int32, ceiling: Int32, index: Int32
+    ) -> None:
+        block = self.block(rows)
+        work, own = block.work, self.own_list(block, lists)
+        select = block.shared.select.cleared()
+        bracket, totals = work.bracket[0], work.totals[0]
+        above, inside = work.partitions.at(block.split.rank).of(words(2))[0]
+        saved = work.select.load(index - 1, where=index > 1)
+
+        # The split's counts say where the k-th is, and so where the select starts: in the bracket,
+        # at the tied key under it, or if the probe missed, at every key.
+        in_bracket, in_ties = totals.locate(bracket.k)
+        missed = (bracket.mode != SKIP) & ~in_bracket & ~in_ties
+        start = bracket.low, bracket.high, bracket.k - totals.above
+        at_ties = bracket.low - 1, bracket.low - 1, bracket.k - totals.winners
+        every_key = Int32(INT_MIN >> self.fmt.low_bits), ceiling, bracket.k
+        start = choose(in_ties, at_ties, choose(missed, every_key, start))
+        state = choose(index == 1, State.between(*start), saved)
+
+        # Narrow the range. After a miss, the bracket's histogram says nothing. The sampler needs
+        # the k-th key itself, where top-k can stop at a range whose keys all win.
+        uses_list = in_bracket & own.holds(inside)
+        run = self.run(block, own, uses_list, inside)
+        measure = ByCount(run.keys, slack=choose(for_sampler != 0, Int32(EXACT), 0))
+        narrows = ~state.is_done & ~(missed & (index == 1))
+        state = work.select.narrow(select, measure, index - 1, state, narrows)
+        work.select.save(index, state, block.split.leads)
+        with when(~state.is_done):
+            self.fill(block, select, run, state, index)
+
+        # The last launch knows the k-th, and counts this partition's keys over it and at it.
+        needs_counts = (bracket.mode != SKIP) & (for_sampler == 0) & ~in_ties
+        with when((index == self.passes) & needs_counts):
+            counts = (choose(lane_index() == 0, it, 0) for it in count_winners(run, state))
+            winners, ties = block.shared.reducer.reduce(*(("add", it) for it in counts))
+            unlisted = choose(uses_list, above, 0)
+            last_two = work.partitions.at(block.split.rank).of(words(2))
+            last_two.set(1, [winners + unlisted, ties], thread_index() == 0)
+
+
+class Finish(Step):
+    @cute.kernel(preprocess=False)
+    def kernel(self, rows: Rows, results: Results, lists: Lists, missing: Int32) -> None:
+        block = self.block(rows)
+        row, work, own = block.row, block.work, self.own_list(block, lists)
+        k, totals, kth = work.bracket[0].k, work.totals[0], work.kth(self.fmt.bits)
+        output = Output.of(self.fmt, self.threads, block.row_index, k, results)
+        with when(~row.needs_select(k)):
+            output.write_without_select(self.fmt, row, k, missing, block.split)
         with otherwise():
-            above, inside, _, ties = block.ledger.parts[block.team.rank]
-            above_before, inside_before = self.in_earlier_parts(block, totals)
-            cut = _found(state)._replace(above_before=above_before, inside_before=inside_before)
+            mine = work.partitions[block.split.rank]
+            winners_before, ties_before = self.in_earlier_partitions(block)
+            kth = kth._replace(above_before=winners_before, inside_before=ties_before)
 
-            none_win = (ties == 0) | ~below(inside_before, state.need)
-            place = choose((state.place == IN_CROWD) & none_win, Int32(IN_BRACKET), state.place)
-            listed = block.has_listed(state._replace(place=place), inside)
-            listed &= output.wants_edge | (above == 0)
-            first_index = row.part(block.team).first_index
+            # The list serves if it has all that this partition must write. It lacks the keys above
+            # the bracket, which a mask does not need, and the ties under the bracket.
+            in_bracket, in_ties = totals.locate(k)
+            no_tie_wins = (mine.ties == 0) | ~below(ties_before, kth.need)
+            uses_list = (in_bracket | (in_ties & no_tie_wins)) & own.holds(mine.inside)
+            uses_list &= output.is_mask | (mine.above == 0)
+            first_index = row.partition(block.split).first_index
 
-            def index_of(place: Int32, real: Boolean) -> Int32:
-                return block.list.indices.get(place, real & listed, first_index + place)
+            def index_of(offset: Int32, real: Boolean) -> Int32:
+                return own.indices.get(offset, real & uses_list, first_index + offset)
 
-            with when(~output.wants_edge | below(state.need - inside_before - 1, ties)):
-                output.write(self.holder(block, listed, inside), index_of, cut, tallies)
+            # For a mask, only the partition that holds the last winning tie has work to do.
+            with when(~output.is_mask | below(kth.need - ties_before - 1, mine.ties)):
+                run = self.run(block, own, uses_list, mine.inside)
+                output.write(run, index_of, kth, block.shared.scanner)
 
-    def in_earlier_parts(self, block: Block, meeting: Meeting) -> list[Int32]:
-        """Their winners above the cut, and their ties at it."""
-        sums = Var([Int32(0)] * 2)
-        for part in loop(thread_index(), block.team.rank, self.threads):
-            winners, ties = sums.value
-            theirs = block.ledger.parts[part]
-            sums.value = winners + theirs.winners, ties + theirs.ties
-        return meeting.reduce(*(("add", it) for it in sums.value))
-
-    def state(self, block: Block, turn: Int32) -> State:
-        state = block.ledger.states[turn]
-        return state._replace(
-            shift=block.shared.search.shift_for(bit_length(state.high - state.low))
-        )
-
-    def advance(self, block: Block, turn: Int32) -> State:
-        """The state after that turn's histogram. Every block works it out for itself."""
-        search = block.shared.search
-        filled = block.ledger.histograms.at(turn).of(WORD)
-        now = self.state(block, turn)
-        count = filled[thread_index()]
-        above, inside, crowd, _ = filled.at(MOST_BINS).of(words(4)).get()
-        result = Var(now)
-        with when(now.is_final == 0):
-            search.histogram.current[thread_index()] = count
-            may_hold = below(above, now.need)
-            crossing = search.histogram.crossing(choose(may_hold, now.need - above, 1))
-            cut = search.narrowed(_found(now), crossing)
-            is_final = (cut.low == cut.high) | ((cut.inside == cut.need) & ~block.is_exact)
-            result.value = now._replace(
-                low=cut.low,
-                high=cut.high,
-                need=cut.need,
-                inside=cut.inside,
-                shift=cut.shift,
-                is_final=Int32(is_final),
-            )
-            with when(~may_hold | (crossing.inside == 0)):
-                # After the bracket, try every key. After that, too few lie under the ceiling.
-                lowest, shift = search.everything
-                high = choose(turn == 0, block.ceiling, lowest)
-                result.value = now._replace(
-                    low=lowest,
-                    high=high,
-                    shift=shift,
-                    place=Int32(ELSEWHERE),
-                    is_final=Int32(turn != 0),
-                )
-                left, key = now.need - above - inside, now.low - 1
-                with when(may_hold & below(left - 1, crowd)):
-                    result.value = now._replace(
-                        low=key, high=key, need=left, place=Int32(IN_CROWD), is_final=Int32(1)
-                    )
-        return result.value
-
-    def holder(self, block: Block, listed: Boolean, inside: Int32) -> Run:
-        """The part's list, or its own elements."""
-        part = block.row.part(block.team)
-        address = choose(listed, block.list.elements.address, part.elements.address)
-        elements = View(address, element(self.fmt), changes=self.step == "split")
-        return Run.share(
-            self.fmt, self.threads, elements, choose(listed, inside, part.length), block.row.flip
-        )
-
-    def add_to_histogram(self, block: Block, state: State, turn: Int32, run: Run) -> None:
-        search = block.shared.search
-        search.count(run.keys, _found(state))
-        sync_block()
-        mine = search.histogram.current[thread_index()]
-        block.ledger.histograms.at(turn).of(WORD).add(thread_index(), mine)
+    def in_earlier_partitions(self, block: Block) -> list[Int32]:
+        """Their keys over the k-th, and their ties at it."""
+        winners, ties = Var(Int32(0)), Var(Int32(0))
+        for rank in loop(thread_index(), block.split.rank, self.threads):
+            theirs = block.work.partitions[rank]
+            winners.value, ties.value = winners.value + theirs.winners, ties.value + theirs.ties
+        return block.shared.reducer.reduce(("add", winners.value), ("add", ties.value))
 
 
-def _found(state: State) -> Found:
-    zero = Int32(0)
-    return Found(
-        Boolean(True), state.low, state.high, state.need, state.inside, state.shift, zero, zero
-    )
+def step(spec: GiantSpec, fmt: Format) -> Step:
+    kernels = {"bracket": Bracketing, "split": Split, "narrow": Narrow, "finish": Finish}
+    return kernels[spec.step](spec, fmt)

@@ -1,4 +1,4 @@
-"""The ways to build a short-row kernel for one capacity, ranked by estimated cost.
+"""The configurations of a short-row kernel for one capacity, ranked by estimated cost.
 
 The estimate picks what `benchmarks.tune` measures, configures fits that nobody has tuned, and tells
 the planner which kernel is the cheapest.

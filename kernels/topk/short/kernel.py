@@ -23,8 +23,9 @@ from kernels.primitives.dsl.flow import Var, choose, when
 from kernels.primitives.dsl.kernel import Pointer
 from kernels.primitives.dsl.ranges import Ranges
 from kernels.primitives.dsl.scalar import divide, minimum
+from kernels.primitives.dsl.threads import lane_index, sync_warp
 from kernels.primitives.dsl.views import View, element
-from kernels.primitives.warp.collective import lane_index, reduce_lanes, sync_warp
+from kernels.primitives.warp.collective import reduce_lanes
 from kernels.primitives.warp.tile import Skew, Tile
 from kernels.primitives.warp.tiled import TiledKernel, Window
 from kernels.primitives.warp.tournament import Tournament

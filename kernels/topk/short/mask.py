@@ -17,8 +17,9 @@ from kernels.primitives.dsl.kernel import Pointer
 from kernels.primitives.dsl.ptx import highest_bit
 from kernels.primitives.dsl.ranges import Ranges
 from kernels.primitives.dsl.scalar import divide, maximum, minimum
+from kernels.primitives.dsl.threads import lane_index
 from kernels.primitives.dsl.views import WORD, View, element, words
-from kernels.primitives.warp.collective import lane_index, reduce_lanes
+from kernels.primitives.warp.collective import reduce_lanes
 from kernels.primitives.warp.tiled import TiledKernel
 from kernels.topk.short.configurations import sifting_slots
 from kernels.topk.short.planes import PLANE

@@ -17,8 +17,8 @@ from kernels.encoding import INT_MAX, ordered, position_of
 from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.flow import Var, repeat
 from kernels.primitives.dsl.scalar import blend, divide, maximum
+from kernels.primitives.dsl.threads import WARP, lane_index, sync_warp
 from kernels.primitives.dsl.views import HALF_WORD, WORD, View, raw
-from kernels.primitives.warp.collective import WARP, lane_index, sync_warp
 from kernels.primitives.warp.comparators import WarpOps
 from kernels.primitives.warp.networks import LaneTopK
 from kernels.primitives.warp.repair import repair_order

@@ -21,14 +21,8 @@ from kernels.encoding import INT_MIN
 from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.flow import Var, choose, repeat, when
 from kernels.primitives.dsl.scalar import shift_right
-from kernels.primitives.warp.collective import (
-    WARP,
-    any_lane,
-    lane_index,
-    reduce_lanes,
-    reduce_warp,
-    running_sum,
-)
+from kernels.primitives.dsl.threads import WARP, lane_index
+from kernels.primitives.warp.collective import any_lane, reduce_lanes, reduce_warp, running_sum
 from kernels.primitives.warp.tile import Tile
 from kernels.topk.short.planes import PLANE, byte_planes, first_ones, having, low_ones, ones
 

@@ -21,24 +21,24 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from kernels.encoding import INT_MIN, LOWEST_BITS, Format, ordered, position_of, tag
-from kernels.primitives.block.reduce import Meeting
+from kernels.primitives.block.reduce import BlockReduce
 from kernels.primitives.block.softmax import in_registers
 from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.flow import Var, choose, otherwise, repeat, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.ranges import Ranges
-from kernels.primitives.dsl.scalar import block_index, divide, minimum, thread_index
-from kernels.primitives.dsl.views import CHUNK, WORD, View, element
-from kernels.primitives.warp.collective import (
+from kernels.primitives.dsl.scalar import divide, minimum
+from kernels.primitives.dsl.threads import (
     WARP,
-    any_lane,
+    block_index,
     lane_index,
-    shuffle_down,
-    shuffle_from,
     sync_block,
+    thread_index,
     warp_index,
 )
+from kernels.primitives.dsl.views import CHUNK, WORD, View, element
+from kernels.primitives.warp.collective import any_lane, shuffle_down, shuffle_from
 from kernels.primitives.warp.neighbours import swap_until_sorted
 from kernels.topk.sort import SortSpec
 from kernels.topk.sort.coarse import coarse_keys
@@ -53,7 +53,7 @@ COARSE, LOW, HIGH, DONE = range(4)  # What a float32 row is sorted by next.
 class Shared(NamedTuple):
     exchange: Slots
     indices: View
-    meeting: Meeting
+    reducer: BlockReduce
     ends: View  # What each warp knows of its own order.
     keys: View  # By slot, for float32.
 
@@ -68,10 +68,10 @@ class Sort(Kernel):
     def layout(self, arena: Arena) -> Shared:
         exchange = Slots.take(arena, self.threads, self.items)
         indices = arena.take(WORD, self.slots)
-        meeting = Meeting.take(arena, self.threads, 2)
+        reducer = BlockReduce.take(arena, self.threads, 2)
         ends = arena.take(CHUNK, self.threads // WARP)
         keys = arena.take(WORD, self.slots if self.fmt.size == 4 else 0)
-        return Shared(exchange, indices, meeting, ends, keys)
+        return Shared(exchange, indices, reducer, ends, keys)
 
     @cute.kernel(preprocess=False)
     def kernel(
@@ -166,7 +166,7 @@ class Sort(Kernel):
         exchange = shared.exchange
         for step, it in zip(self.strides, elements, strict=True):
             shared.keys.at(thread)[step] = ordered(it)
-        words = Var(self.labelled(coarse_keys(elements, shared.meeting), thread, self.threads))
+        words = Var(self.labelled(coarse_keys(elements, shared.reducer), thread, self.threads))
         keys = Var(words.value)
         slots = Var(words.value)
         stage = Var(Int32(COARSE))
@@ -214,8 +214,7 @@ class Sort(Kernel):
         self, elements: list[Int32], real: Int32, softmax: Int32, shared: Shared
     ) -> list[Int32]:
         def across(how: str, value: Float32) -> Float32:
-            """Each of the two has its own word, so they need no barrier between them."""
-            return shared.meeting.at_word(Int32(how == "add")).reduce((how, value))[0]
+            return shared.reducer.alternating(Int32(how == "add")).reduce((how, value))[0]
 
         masked = partial(self.first_of, count=real, filler=-math.inf)
         return in_registers(elements, softmax, self.fmt, masked, across)

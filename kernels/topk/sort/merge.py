@@ -15,7 +15,8 @@ from cutlass import Boolean, Int32, cute
 from kernels.encoding import Format, ordered
 from kernels.primitives.dsl.flow import Var, choose, loop, repeat, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
-from kernels.primitives.dsl.scalar import block_index, divide, floor_log2, minimum, thread_index
+from kernels.primitives.dsl.scalar import divide, floor_log2, minimum
+from kernels.primitives.dsl.threads import block_index, thread_index
 from kernels.primitives.dsl.views import WORD, View, element
 from kernels.topk.sort import MergeSpec
 

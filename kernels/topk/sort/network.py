@@ -17,10 +17,9 @@ from typing import Any
 from cutlass import Int32
 
 from kernels.primitives.dsl.layout import Arena
-from kernels.primitives.dsl.scalar import thread_index
+from kernels.primitives.dsl.threads import LOG_WARP, WARP, sync_block, sync_warp, thread_index
 from kernels.primitives.dsl.views import WORD, View, words
 from kernels.primitives.warp import networks
-from kernels.primitives.warp.collective import LOG_WARP, WARP, sync_block, sync_warp
 from kernels.primitives.warp.comparators import WarpOps
 
 _OFFLOAD = 60  # See `WarpOps`.
