@@ -50,7 +50,7 @@ def select(problem: Problem, target: Target, rows: int) -> Plan:
     shape = rows, problem.row_bytes, problem.k
     more = {"n": problem.n, "bits": problem.bits, "n_per_k": power_of_two(problem.n) // problem.k}
     preferred = target.settings("sorted" if problem.sorted else "unsorted", *shape, **more)["try"]
-    plans = (_FORWARD_FAMILIES[name].plan(problem, target, rows) for name in (*preferred, "long"))
+    plans = (_FORWARD_FAMILIES[name].plan(problem, target, rows) for name in preferred)
     return next(filter(None, plans))
 
 
