@@ -2,7 +2,7 @@
 
 import gc
 import os
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the GPU.
@@ -11,7 +11,7 @@ import jax
 import pytest
 
 import jax_topk
-from tests.support import emulator
+from tests.support import emulator, planning
 
 jax.config.update("jax_num_cpu_devices", 8)
 # The strict modes only add errors, so what passes with them passes without.
@@ -68,6 +68,13 @@ def implementation(request):
     """Plain JAX on the CPU, and then the kernels, forced."""
     with _run_on(request.param):
         yield None if request.param == "cpu" else "cuda"
+
+
+@pytest.fixture
+def force():
+    """`planning.forced`, from the call until the end of the test."""
+    with ExitStack() as stack:
+        yield lambda **choices: stack.enter_context(planning.forced(**choices))
 
 
 @pytest.fixture

@@ -92,7 +92,7 @@ def check_spread(implementation, rng, seeds):
     check, capacity = rng.choice((check_topk, check_mask, check_sampler)), 8 * _size(rng, 512)
     print(f"{capacity=}")
     least_part = rng.choice((512, 8192))
-    with planning.spread(capacity, lambda _, rows, *__: rows <= 64, _LEAST_PARTITION=least_part):
+    with planning.spread(capacity, most_rows=64, least_partition=least_part):
         check(implementation, rng, seeds)
 
 

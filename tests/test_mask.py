@@ -10,7 +10,6 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_topk
-from jax_topk._plans import radix
 from jax_topk._reference import oracle
 from tests.support import coverage, inputs, reference
 
@@ -61,8 +60,8 @@ def test_every_short_kernel(kernels, kernel):
 
 
 @pytest.mark.parametrize("kernel", coverage.kernels("cut_edge"), ids=lambda it: it.name)
-def test_every_long_kernel(kernels, kernel, monkeypatch):
-    monkeypatch.setattr(radix, "tuned", lambda *_: radix.Settings(kernel["threads"], 2, 2048))
+def test_every_long_kernel(kernels, kernel, force):
+    force(rules={"radix": {"threads": kernel["threads"], "cluster": 2, "probe": 2048}})
     rows, n = len(inputs.KINDS), 16400 + kernel["threads"]  # No other test has this shape.
     x, ks = inputs.rows(rows, n, f"float{kernel['bits']}"), inputs.counts(rows, n)
     run = jax.jit(partial(jax_topk.topk_mask, implementation="cuda"))

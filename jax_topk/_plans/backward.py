@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from jax_topk._plans.forcing import forced
 from jax_topk._plans.problem import MOST_IN_BLOCK, Problem, ceil_div, power_of_two
 from jax_topk._plans.target import Target
 from jax_topk._runtime.manifest import Kernel
@@ -48,7 +49,7 @@ def patches(kernel: Kernel, problem: Problem, rows: int, patch_bytes: int) -> La
     span = problem.n if blocks == 1 else ceil_div(problem.n, blocks * step) * step
     blocks = ceil_div(problem.n, span)
     period_rows = min(
-        _PERIOD_WRITTEN_BYTES // problem.row_bytes,
+        (forced().period_written_bytes or _PERIOD_WRITTEN_BYTES) // problem.row_bytes,
         _PERIOD_READ_BYTES // (problem.k * (4 + 2 * problem.element_bytes)),
     )
     period = power_of_two(max(period_rows // band_rows, kernel["burst"]) + 1) // 2

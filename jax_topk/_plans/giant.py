@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jax_topk._plans.forcing import forced
 from jax_topk._plans.problem import Problem, last_infinity, last_nan
 from jax_topk._plans.target import Target
 from jax_topk._runtime.manifest import Kernel
@@ -31,6 +32,8 @@ def pays(
     target: Target, rows: int, row_bytes: int, cluster: int, passes: float, work: Work
 ) -> bool:
     """Whether that work beats clusters that read their rows this many times."""
+    if (most_rows := forced().most_spread_rows) is not None:
+        return rows <= most_rows
     rates = target.rates
     reading = rows * row_bytes / rates["gpu_bytes_per_us"]
     by_clusters = passes * max(row_bytes / (cluster * rates["sm_bytes_per_us"]), reading)
@@ -52,7 +55,8 @@ class Spread:
         """A sampler's workspace is longer than the select's own."""
         kernel = target.manifest.only("giant", problem.bits)
         resident = _BLOCKS_PER_SM * target.multiprocessors // rows
-        most = min(resident, problem.n // _LEAST_PARTITION, kernel["most_partitions"])
+        least = forced().least_partition or _LEAST_PARTITION
+        most = min(resident, problem.n // least, kernel["most_partitions"])
         partitions = 1 << max(most.bit_length() - 1, 0)
         return cls(problem, target, partitions, max(workspace_bytes, kernel["workspace_bytes"]))
 
@@ -64,7 +68,7 @@ class Spread:
     def capacity(self) -> int:
         """Of each partition's list, within a tenth of the row."""
         list_bytes = (self.problem.row_bytes // 10 - self.lists_at) // self.partitions
-        return (list_bytes // self._entry_bytes) & -8
+        return forced().list_capacity or (list_bytes // self._entry_bytes) & -8
 
     @property
     def scratch_bytes(self) -> int:
@@ -98,7 +102,8 @@ class Spread:
 
     def bracket(self, may_be_open: bool) -> tuple[bool, int]:
         """Whether it is open, so that the lists hold the winners too, and its probe's bits."""
-        choices = list(itertools.product((True, False) if may_be_open else (False,), _PROBE_BITS))
+        sizes = [bits] if (bits := forced().probe_bits) else _PROBE_BITS
+        choices = list(itertools.product((True, False) if may_be_open else (False,), sizes))
         room = _LIST_FRACTION * self.partitions * self.capacity
         return next((it for it in choices if self._listed(*it) <= room), choices[-1])
 

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from jax_topk._plans.forcing import forced
 from jax_topk._plans.problem import Problem, ceil_div
 from jax_topk._plans.target import Target
 from jax_topk._runtime.manifest import Kernel
@@ -74,7 +75,7 @@ def _pyramid(problem: Problem, kernel: Kernel, settings: Settings) -> _Pyramid:
         for shift in range(min(round(math.log2(size / per_chunk)), most_shift), most_shift + 1):
             group = per_chunk << shift
             groups = ceil_div(positions, group**rounds * per_chunk) * per_chunk
-            if groups <= _MOST_GROUPS:
+            if groups <= (forced().most_groups or _MOST_GROUPS):
                 return _Pyramid(shift, groups, [groups * group**level for level in range(depth)])
     raise AssertionError("unreachable: each level divides the groups")
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jax_topk._plans import giant, sort
+from jax_topk._plans.forcing import forced
 from jax_topk._plans.problem import MOST_IN_BLOCK, Problem, ceil_div, last_nan
 from jax_topk._plans.target import Target
 from jax_topk._runtime.manifest import Kernel
@@ -80,7 +81,8 @@ def list_length(kernel: Kernel, k: int, shift: int) -> int:
 
 
 def cluster_size(most: int, n: int, target: Target) -> int:
-    most = min(most, target.most_cluster, max(n // _LEAST_PARTITION, 1))
+    partitions = n // (forced().least_partition or _LEAST_PARTITION)
+    most = min(most, target.most_cluster, max(partitions, 1))
     return 1 << most.bit_length() - 1 if target.has_clusters else 1
 
 

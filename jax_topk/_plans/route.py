@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from jax_topk._plans import backward, problem
+from jax_topk._plans.forcing import forced
 from jax_topk._plans.problem import ceil_div
 from jax_topk._plans.target import Target
 from jax_topk._reference.router import Router
@@ -44,6 +45,8 @@ class Problem:
 
 def forward(call: Problem, target: Target, rows: int) -> Plan:
     """The buffers are `logits`, any `bias`, `weights`, `experts` and `chosen`."""
+    if tile := forced().router_tile:
+        return Plan([with_tiles(call, tile)])
     warps = with_warps(call, target)
     prefer = target.settings("route", rows, _QUAD * call.n, call.router.k)["prefer"]
     if prefer == "warps" or (prefer == "fits" and warps.kernel["constants"]):

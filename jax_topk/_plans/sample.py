@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Sequence
 
 from jax_topk._plans import giant, radix
+from jax_topk._plans.forcing import forced
 from jax_topk._plans.problem import FLOATS, Problem
 from jax_topk._plans.target import Target
 from jax_topk._runtime.manifest import NoKernel
@@ -49,7 +50,7 @@ def _long(dtype: str, n: int, given: Sequence[str], target: Target, rows: int) -
         **_operands(n, given),
         "cluster_shift": cluster.bit_length() - 1,
         "probe_shift": shift,
-        "most_listed": most_listed(shift),
+        "most_listed": 0 if forced().skips_sampler_list else most_listed(shift),
     }
     return Plan([Launch(kernel, arguments, blocks_per_row=cluster, cluster=cluster)])
 
@@ -57,7 +58,8 @@ def _long(dtype: str, n: int, given: Sequence[str], target: Target, rows: int) -
 def _refines(problem: Problem, given: Sequence[str], target: Target) -> bool:
     """Whether the row is so long that its masses need a finer unit. Only `_giant` finds one."""
     kernel = target.manifest.only("sample_giant", problem.bits, dtype=problem.dtype)
-    return problem.n > kernel["most_unrefined"] and ("top_p" in given or "bits" in given)
+    needs_masses = "top_p" in given or "bits" in given
+    return forced().refines_masses or (problem.n > kernel["most_unrefined"] and needs_masses)
 
 
 def _operands(n: int, given: Sequence[str]) -> Arguments:
@@ -67,7 +69,7 @@ def _operands(n: int, given: Sequence[str]) -> Arguments:
 
 def _short(dtype: str, n: int, given: Sequence[str], target: Target) -> Plan | None:
     fitting = [it for it in target.manifest.find("sample_short", 32) if it["n"] >= n]
-    if not fitting:
+    if not fitting or forced().skips_short_sampler:
         return None
     kernel = min(fitting, key=lambda it: it["n"])
     arguments: Arguments = {**_operands(n, given), "rows": ROWS, "dtype": kernel["dtypes"][dtype]}

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from jax_topk._plans.forcing import forced
 from jax_topk._plans.problem import ceil_div, power_of_two
 from jax_topk._runtime.manifest import Manifest
 from jax_topk._runtime.program import ANY_ROWS, Plan, Plans
@@ -69,10 +70,20 @@ class Target:
             "k": k,
             **more,
         }
-        for rule in _tuning(self.arch)[family]:
-            if all(shape[name] <= limit for name, limit in rule.get("up_to", {}).items()):
-                return {name: value for name, value in rule.items() if name != "up_to"}
-        raise AssertionError("unreachable: the last rule has no limits")
+        rule = self.first_rule(family, shape)
+        tuned = {name: value for name, value in rule.items() if name != "up_to"}
+        return {**tuned, **forced().rules.get(family, {})}
+
+    def rules(self, family: str) -> list[dict[str, Any]]:
+        return _tuning(self.arch)[family]
+
+    def first_rule(self, family: str, shape: dict[str, float]) -> dict[str, Any]:
+        """The last rule has no limits, so there is one."""
+        return next(
+            rule
+            for rule in self.rules(family)
+            if all(shape[name] <= limit for name, limit in rule.get("up_to", {}).items())
+        )
 
 
 def by_row_count(

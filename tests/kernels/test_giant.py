@@ -12,7 +12,7 @@ import jax_topk
 from jax_topk import _bits
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._ops.operation import Operation
-from jax_topk._plans import Problem, giant, sample
+from jax_topk._plans import Problem, giant
 from jax_topk._reference import oracle
 from jax_topk._reference.sampler import Settings
 from jax_topk._runtime.custom_call import Column
@@ -32,7 +32,7 @@ def spread(capacity):
     It fails unless the calls inside it did as they were told.
     """
     is_on = capacity is not None
-    changes = planning.spread(capacity, lambda *_: is_on, _PROBE_BITS=[12])
+    changes = planning.spread(capacity, probe_bits=12) if is_on else planning.spread(None, 0)
     with changes, planning.recorded() as calls:
         yield
     assert {bool(kinds & {"giant", "sample_giant"}) for kinds in calls} == {is_on}
@@ -160,7 +160,7 @@ def test_nans_do_not_count_toward_a_samplers_k():
 @pytest.mark.parametrize("n", [9001, 20011])  # One part, and two.
 def test_masses_with_a_finer_unit_on_every_kind_of_row(dtype, n):
     x = inputs.rows(ROWS + 4, n, dtype, kinds=(*inputs.KINDS, *["normal"] * 4))
-    with spread(1000), planning.changed(sample, _refines=lambda *_: True):
+    with spread(1000), planning.forced(refines_masses=True):
         samplers.check(x, samplers.settings(len(x), n, len(dtype)), "cuda")
 
 

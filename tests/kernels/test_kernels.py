@@ -8,9 +8,7 @@ import pytest
 
 import jax_topk
 from jax_topk._ops.fallback import Dispatch
-from jax_topk._ops.topk import select
 from jax_topk._ops.topk.scatter import Dense, scatter
-from jax_topk._plans import backward, long, radix
 from jax_topk._reference import oracle
 from tests.support import coverage, inputs
 
@@ -77,8 +75,8 @@ def test_merges_keep_ties_in_order_and_missing_winners_last(dtype, mode, n, k, m
 
 @pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
 @pytest.mark.parametrize("mode", inputs.MODES)
-def test_xla_sorts_the_many_winners_of_a_lone_row(dtype, mode, monkeypatch):
-    monkeypatch.setattr(select, "_MOST_MERGED", 4096)
+def test_xla_sorts_the_many_winners_of_a_lone_row(dtype, mode, force):
+    force(most_merged=4096)
     for x in inputs.rows(len(inputs.KINDS), 5003, dtype)[:, None]:
         result = topk(x, 4999, mode=mode, lengths=4990)
         oracle.check_ranges(x, 4999, result, [0], [4990], smallest=mode == "smallest")
@@ -120,9 +118,9 @@ def test_no_kind_of_long_row_overflows_and_every_run_gives_the_same_bits(
 
 @pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
 @pytest.mark.parametrize("k", [300, 1000, 4096])
-def test_the_long_kernel_sorts_a_large_k_too(dtype, k, monkeypatch):
+def test_the_long_kernel_sorts_a_large_k_too(dtype, k, force):
     """It must where there are no clusters."""
-    monkeypatch.setattr(radix, "plan", lambda *_: None)
+    force(rules={"sorted": {"try": ["long"]}})
     x = inputs.rows(len(inputs.KINDS), 30011, dtype)
     oracle.check_forward(x, k, topk(x, k))
 
@@ -195,16 +193,16 @@ def test_short_forward_needs_no_scratch(n, k):
     assert compiled.memory_analysis().temp_size_in_bytes <= 16  # XLA's table of the two results.
 
 
-def test_the_backward_prefetches_within_its_inputs(monkeypatch):
-    monkeypatch.setattr(backward, "_PERIOD_WRITTEN_BYTES", 0)
+def test_the_backward_prefetches_within_its_inputs(force):
+    force(period_written_bytes=1)
     assert coverage.Case("float32", 301, 512, 9).plans()[1].launches[0].arguments["period"] == 16
     operands = inputs.backward_operands(301, 512, 9, "float32")
     oracle.check_backward(dense_gradient(512, *operands), *operands)
 
 
 @pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
-def test_every_kind_of_row_through_two_levels_of_scratch(dtype, monkeypatch):
-    monkeypatch.setattr(long, "_MOST_GROUPS", 128)
+def test_every_kind_of_row_through_two_levels_of_scratch(dtype, force):
+    force(most_groups=128)
     case = coverage.Case(dtype, len(inputs.KINDS), 70001, 41)
     assert len(case.plans()[0].launches) == 3
     x = inputs.rows(case.rows, case.n, dtype)

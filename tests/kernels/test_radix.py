@@ -17,19 +17,15 @@ every_width = pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
 
 
 @pytest.fixture
-def settings(kernels, monkeypatch):
-    """Makes the planner use the given settings."""
+def settings(kernels, force):
+    """Makes the planner use one launch with the given settings."""
 
-    def force(*fields):
-        chosen = radix.Settings(*fields)
-        monkeypatch.setattr(
-            radix, "plan", lambda problem, target, _: radix.with_settings(problem, target, chosen)
-        )
-        monkeypatch.setattr(radix, "_LEAST_PARTITION", 1)
-        jax.clear_caches()
+    def use(threads, cluster, probe):
+        rule = {"threads": threads, "cluster": cluster, "probe": probe}
+        rules = {"unsorted": {"try": ["radix", "long"]}, "radix": rule}
+        force(rules=rules, least_partition=1, most_spread_rows=0)
 
-    yield force
-    jax.clear_caches()
+    return use
 
 
 def check(x, k, mode="largest"):

@@ -3,14 +3,12 @@
 import itertools
 from functools import partial
 
-import jax
 import numpy as np
 import pytest
 
 from jax_topk._plans import route as plans
 from jax_topk._reference import router_oracle
-from jax_topk._runtime.program import Plan
-from tests.support import coverage, inputs, routers
+from tests.support import coverage, inputs, planning, routers
 
 pytestmark = pytest.mark.usefixtures("kernels")
 SCORES = ("softmax", "sigmoid", "sqrt_softplus")
@@ -40,22 +38,16 @@ def kept(groups):
     return max(groups - 1 - groups // 4, 1)
 
 
-def force(monkeypatch, kernel):
-    def plan(call, target, rows):
-        if kernel and kernel["kind"] == "route_tile":
-            return Plan([plans.with_tiles(call, kernel)])
-        found = plans.with_warps(call, target)
-        assert not kernel or not kernel["fit"] or found.kernel is kernel
-        return Plan([found])
-
-    monkeypatch.setattr(plans, "forward", plan)
-    jax.clear_caches()
+def on(kernel):
+    """A tile itself, or else whichever warp router serves the call."""
+    tile = kernel if kernel and kernel["kind"] == "route_tile" else None
+    return planning.forced(rules={"route": {"prefer": "warps"}}, router_tile=tile)
 
 
 @pytest.mark.parametrize(
     "kernel", coverage.kernels("route_warp", "route_tile"), ids=lambda it: it.name
 )
-def test_forward(kernel, monkeypatch):
+def test_forward(kernel):
     variants = list(itertools.product(SCORES, (True, False), (True, False)))
     for i, (n, k, groups) in enumerate(settings(kernel)):
         turn = 5 * i + coverage.kernels("route_warp", "route_tile").index(kernel)
@@ -76,16 +68,18 @@ def test_forward(kernel, monkeypatch):
         cotangent = inputs.normal((99, k), seed=2)
         run = partial(routers.both_ways, logits, bias, cotangent, implementation="cuda", **options)
 
-        force(monkeypatch, kernel)
-        weights, experts, _ = results = [np.asarray(it) for it in run()]
+        with on(kernel):
+            weights, experts, _ = results = [np.asarray(it) for it in run()]
+            if kernel["fit"]:
+                problem = plans.Problem(routers.rules(n, **options), dtype, n, biased)
+                assert plans.forward(problem, coverage.target(), 99).launches[0].kernel is kernel
         router, finite = routers.rules(n, **options), [it[:67] for it in results]
         assert router_oracle.check(router, logits[:67], bias, finite, cotangent[:67]) < 0.05
         assert experts.min() >= 0 and experts.max() < n and (np.diff(np.sort(experts)) > 0).all()
         if kernel["kind"] == "route_tile":
-            force(monkeypatch, None)
-            others = run()
+            with on(None):
+                others = run()
             np.testing.assert_array_equal(others[1], experts)
             np.testing.assert_array_equal(
                 np.asarray(others[0]).view(np.int32), weights.view(np.int32)
             )
-    jax.clear_caches()

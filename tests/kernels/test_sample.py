@@ -6,7 +6,7 @@ import pytest
 
 from jax_topk._ops import sample as sampling
 from jax_topk._ops.fallback import Dispatch
-from jax_topk._plans import radix, sample
+from jax_topk._plans import sample
 from jax_topk._reference import sampler_oracle
 from jax_topk._reference.sampler import Settings
 from tests.support import coverage, inputs, planning, samplers
@@ -15,35 +15,22 @@ pytestmark = pytest.mark.usefixtures("kernels")
 
 
 @pytest.fixture
-def force(monkeypatch):
+def use(force):
     """Sets the size of the cluster, and whether a small k takes a list."""
-    plan = sample.plan
-
-    def set_plan(cluster, lists):
-        def changed(*arguments):
-            found = plan(*arguments)
-            found.launches[0].arguments["most_listed"] *= lists
-            return found
-
-        monkeypatch.setattr(
-            radix, "cluster_size", lambda _, __, target: cluster**target.has_clusters
-        )
-        monkeypatch.setattr(sample, "plan", changed)
-        jax.clear_caches()
-
-    yield set_plan
-    jax.clear_caches()
+    return lambda cluster, lists: force(
+        rules={"sample": {"cluster": cluster}}, least_partition=1, skips_sampler_list=not lists
+    )
 
 
 @pytest.mark.parametrize("dtype", inputs.DTYPES)
-def test_every_path_gives_the_same_tokens(force, dtype, kernels):
+def test_every_path_gives_the_same_tokens(use, dtype, kernels):
     rows, n = (256, 151936) if kernels == "gpu" else (16, 20003)
     x = inputs.rows(rows, n, dtype, kinds=(*inputs.KINDS, *["normal"] * 3 * (kernels == "gpu")))
     given = samplers.settings(rows, n, seed=len(dtype))
-    force(1, lists=False)
+    use(1, lists=False)
     expected = samplers.check(x, given, "cuda")
     for cluster, lists in ((1, True), (2, False), (4, True), (8, False), (16, True)):
-        force(cluster, lists)
+        use(cluster, lists)
         cuts, tokens = samplers.both(samplers.keys(rows), x, given, "cuda")
         assert (cuts == expected[0]).all() and (tokens == expected[1]).all()
 
@@ -58,7 +45,7 @@ def test_short_rows_get_the_tokens_of_long_ones(kernel, kernels):
         assert sample.plan("float32", n, [], coverage.target(), rows).launches[0].kernel == kernel
         calls.append((x, samplers.settings(rows, n, i), "cuda"))
     found = [samplers.check(*call) for call in calls]
-    with planning.changed(sample, _short=lambda *_: None):
+    with planning.forced(skips_short_sampler=True):
         expected = [samplers.both(samplers.keys(rows), *call) for call in calls]
     for short, long in zip(found, expected, strict=True):
         assert (short[0] == long[0]).all() and (short[1] == long[1]).all()
@@ -66,7 +53,7 @@ def test_short_rows_get_the_tokens_of_long_ones(kernel, kernels):
 
 @pytest.mark.parametrize("dtype", inputs.DTYPES)
 @pytest.mark.parametrize("cluster", [1, 4])
-def test_a_mask_that_leaves_fewer_than_k_tokens(force, dtype, cluster):
+def test_a_mask_that_leaves_fewer_than_k_tokens(use, dtype, cluster):
     live, n = np.resize([0, 1, 5, 49, 50, 51], (30, 1)), 20011
     rank = np.random.default_rng(0).permuted(np.tile(np.arange(n), (30, 1)), axis=1)
     x = np.where(rank < live, inputs.normal((30, n)), -np.inf)
@@ -78,16 +65,16 @@ def test_a_mask_that_leaves_fewer_than_k_tokens(force, dtype, cluster):
     )
     temperature, top_p, min_p = shares
     given = Settings(temperature, np.full(30, 50, np.int32), top_p, min_p)
-    force(cluster, lists=True)
+    use(cluster, lists=True)
     found = samplers.check(x, given, "cuda")
-    force(cluster, lists=False)
+    use(cluster, lists=False)
     expected = samplers.check(x, given, "cuda")
     assert (found[0] == expected[0]).all() and (found[1] == expected[1]).all()
 
 
 @pytest.mark.parametrize("dtype", inputs.DTYPES)
 @pytest.mark.parametrize("cluster", [1, 4])
-def test_a_crowd_of_ties_at_or_below_the_k_th(force, dtype, cluster):
+def test_many_ties_at_or_below_the_k_th(use, dtype, cluster):
     """Zeros of both signs, under fewer than k positive logits, about k, or more."""
     noise, positive = inputs.normal((24, 20011)), np.resize([0, 25, 49, 50, 51, 400], (24, 1))
     rank = np.argsort(np.argsort(-noise))
@@ -95,14 +82,14 @@ def test_a_crowd_of_ties_at_or_below_the_k_th(force, dtype, cluster):
     x[12:, ::3], x[18:, ::7] = -2, np.nan
     x, top_p = x.astype(jax.numpy.dtype(dtype)), np.resize(np.float32([1, 0.9, 0.01, 0.5, 1]), 24)
     given = Settings(top_k=np.full(24, 50, np.int32), top_p=top_p)
-    force(cluster, lists=True)
+    use(cluster, lists=True)
     found = samplers.check(x, given, "cuda")
-    force(cluster, lists=False)
+    use(cluster, lists=False)
     np.testing.assert_array_equal(found[1], samplers.check(x, given, "cuda")[1])
 
 
 @pytest.mark.parametrize(("cluster", "k"), [(1, 0), (4, 0), (4, 60)])
-def test_the_random_bits_walk_the_kept_mass_in_index_order(force, cluster, k):
+def test_the_random_bits_walk_the_kept_mass_in_index_order(use, cluster, k):
     """Each fraction lies in the middle of one token's share, some far smaller than 2**-32."""
     x, settings = 3 * inputs.normal(50257), Settings(top_k=k, top_p=0.95 if k else 1)
     x[0] = -15
@@ -110,7 +97,7 @@ def test_the_random_bits_walk_the_kept_mass_in_index_order(force, cluster, k):
     tokens = np.r_[np.flatnonzero(shares)[0], np.sort(np.argsort(shares)[-15:])]
     assert k or shares[tokens[0]] < 2**-38
     fractions = ((np.cumsum(shares) - shares / 2)[tokens] * 2.0**64).astype(np.uint64)
-    force(cluster, lists=True)
+    use(cluster, lists=True)
     (found,) = sampling.operation(
         sampling.Sampling(Dispatch("cuda")),
         x=np.tile(x, (16, 1)),

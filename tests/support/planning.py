@@ -5,29 +5,34 @@ from unittest import mock
 
 import jax
 
-from jax_topk._plans import giant
+from jax_topk._plans import forcing
 from jax_topk._runtime import program
 
 
 @contextmanager
-def changed(module, **changes):
-    """No program that was planned with the changes is used without them, or the reverse."""
+def _apart(context):
+    """No program that was planned inside the context is used outside it, or the reverse."""
     jax.clear_caches()
     try:
-        with mock.patch.multiple(module, **changes):
+        with context:
             yield
     finally:
         jax.clear_caches()
 
 
-@contextmanager
-def spread(capacity, pays=lambda *_: True, **changes):
+def forced(**choices):
+    """The way to force a plan. `forcing.Forced` lists the choices."""
+    return _apart(forcing.force(**choices))
+
+
+def spread(capacity, most_rows=2**31, **choices):
     """Spreads rows that are far from giant over the whole GPU, with lists of this capacity."""
-    with (
-        changed(giant, pays=pays, **changes),
-        mock.patch.object(giant.Spread, "capacity", capacity),
-    ):
-        yield
+    return forced(list_capacity=capacity, most_spread_rows=most_rows, **choices)
+
+
+def changed(module, **changes):
+    """Replaces names in a module, to watch it or to break it."""
+    return _apart(mock.patch.multiple(module, **changes))
 
 
 @contextmanager

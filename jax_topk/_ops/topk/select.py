@@ -15,6 +15,7 @@ from jax_topk._ops.operation import Arrays, Launch, zero_tangent
 from jax_topk._ops.saving import SavedOperation
 from jax_topk._ops.topk.scatter import Dense, pick
 from jax_topk._plans import FLOATS, Problem
+from jax_topk._plans.forcing import forced
 from jax_topk._plans.problem import last_infinity, last_nan
 from jax_topk._ranges import Ranges
 from jax_topk._reference import plain
@@ -61,7 +62,8 @@ class _Duties(NamedTuple):
         in_block = options.k <= _plans.MOST_IN_BLOCK
         worth_fusing = in_block if options.sorted else options.k <= _MOST_SORTED_FOR_SOFTMAX
         fuses = options.softmax and x.dtype.name in FLOATS and worth_fusing
-        xla_sorts = options.sorted and options.k > _MOST_MERGED and set(x.shape[:-1]) <= {1}
+        most_merged = forced().most_merged or _MOST_MERGED
+        xla_sorts = options.sorted and options.k > most_merged and set(x.shape[:-1]) <= {1}
         return cls(
             kernel_sorts=fuses or (options.sorted and not xla_sorts),
             kernel_softmax=fuses,
