@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Int32
 
 from kernels.primitives.block.histogram import MOST_BINS
-from kernels.primitives.dsl.flow import Var, loop, when
+from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
 from kernels.primitives.dsl.layout import Arena
-from kernels.primitives.dsl.threads import thread_index
+from kernels.primitives.dsl.threads import sync_block, thread_index
 from kernels.primitives.dsl.views import WORD, Item, View, record
 from kernels.primitives.select.radix import Measure, RadixSelect, State
 
@@ -42,13 +42,16 @@ class GridSelect(NamedTuple):
     def narrow(
         self, select: RadixSelect, measure: Measure, index: Int32, state: State, where: Boolean
     ) -> State:
-        """The state after histogram `index`, which was filled for `state`, if `where` holds."""
+        """The state after histogram `index`, if `where` holds. It ends with a barrier."""
         has_bin = thread_index() < MOST_BINS
         mine = self.bins.get(index * MOST_BINS + thread_index(), has_bin)
+        # Stored under the branch, the bin would be loaded only after the state had arrived.
+        select.histogram.current.set(thread_index(), choose(where, mine, 0), has_bin)
         result = Var(state)
         with when(where):
-            select.histogram.current.set(thread_index(), mine, has_bin)
             result.value = select.narrow(measure, state)
+        with otherwise():
+            sync_block()
         return result.value
 
     def save(self, index: Int32, state: State, where: Boolean) -> None:

@@ -207,7 +207,7 @@ class Narrow(Step):
     ) -> None:
         block = self.block(rows)
         work, own = block.work, self.own_list(block, lists)
-        select = block.shared.select.cleared()
+        select = block.shared.select.cleared(sync=False)  # The narrowing ends with a barrier.
         bracket, totals = work.bracket[0], work.totals[0]
         above, inside = work.partitions.at(block.split.rank).of(words(2))[0]
         saved = work.select.load(index - 1, where=index > 1)
