@@ -80,7 +80,10 @@ def has_split_rows(array: Array | None) -> bool:
 
 
 def varying_together(*arrays: Any) -> Any:
-    """Types each array as varying over the `shard_map` axes that any of them varies over."""
+    """Types each array as varying over the `shard_map` axes that any of them varies over.
+
+    `lax.pcast` needs those axes by name, and no one attribute gives them in every supported jax.
+    """
 
     def widened(array: Array) -> Array:
         for other in [it for it in jax.tree.leaves(arrays) if it is not array]:

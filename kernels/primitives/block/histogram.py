@@ -41,9 +41,7 @@ class Histogram:
     """Of unsigned 32-bit counts, or of 64-bit masses. Each `pick` leaves it empty."""
 
     bins: int
-    copies: (
-        View  # A cluster alternates between two: one is cleared while the other may still be read.
-    )
+    copies: View  # Two for a cluster: one is cleared while the other may still be read.
     item: Item
     scanner: BlockScan  # Of the threads that pick. Each takes a run of bins, the highest first.
     mailbox: View
