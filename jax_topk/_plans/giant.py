@@ -15,9 +15,8 @@ _LEAST_ROW_BYTES = 1 << 20  # A tenth of it holds the workspaces, and some lists
 _LEAST_PARTITION = 8192  # Elements per block.
 _BLOCKS_PER_SM = 4
 _PROBE_BITS = 13, 14, 15, 16  # A larger probe takes longer, and narrows the bracket.
-_LIST_FRACTION = (
-    0.8  # Of the lists' capacity that the bracket should fill, since partitions differ.
-)
+# Of the lists' capacity that the bracket should fill, since partitions differ.
+_LIST_FRACTION = 0.8
 
 
 class Work(NamedTuple):

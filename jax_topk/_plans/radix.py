@@ -11,9 +11,8 @@ from jax_topk._plans.target import Target
 from jax_topk._runtime.manifest import Kernel
 from jax_topk._runtime.program import Arguments, Launch, Plan
 
-_LEAST_PARTITION = (
-    8192  # Elements per block of a cluster: fewer cost more in exchanges than they save.
-)
+# Elements per block of a cluster: fewer cost more in exchanges than they save.
+_LEAST_PARTITION = 8192
 _LEAST_THREADS = 64
 _LEAST_PROBE_SHIFT = 4  # A larger probe costs more than the shorter list saves.
 # If no block has room for the whole list, a trend in the row overflows one, and costs many passes.

@@ -14,9 +14,8 @@ from jax_topk._runtime.program import ANY_ROWS, Plan, Plans
 
 _SM_THREADS = 1024  # Resident, at the 64 registers that the kernels for long rows may use.
 _LEAST_THREADS = 64
-_CLUSTER_FRACTION = (
-    0.8  # Of the multiprocessors. A cluster keeps to one group, so some are left over.
-)
+# Of the multiprocessors. A cluster keeps to one group, so some are left over.
+_CLUSTER_FRACTION = 0.8
 
 
 @cache

@@ -68,8 +68,7 @@ def check(x: Any, settings: Settings, thresholds: Any, tokens: Any, logprobs: An
             raise AssertionError(f"row {i}, {mine}: token {tokens[i]} may not be drawn")
         if logprobs is not None:
             logs = _log_weights(row, 1.0 if greedy else float(mine.temperature or 1))
-            exact = (
-                0 if greedy else logs[tokens[i]] - np.log(np.exp(logs[row >= thresholds[i]]).sum())
-            )
+            kept = logs[row >= thresholds[i]]
+            exact = 0 if greedy else logs[tokens[i]] - np.log(np.exp(kept).sum())
             if not (abs(found[i] - exact) <= LOGPROB_TOLERANCE and found[i] <= 0):
                 raise AssertionError(f"row {i}, {mine}: log-probability {found[i]}, not {exact}")
