@@ -13,8 +13,8 @@ from jax import Array
 import jax_topk
 from benchmarks import timing, workloads
 from benchmarks.peers import native
-from jax_topk._reference import sampler_oracle
-from jax_topk._reference.sampler import Settings
+from jax_topk._reference.oracle import sampler as sampler_oracle
+from jax_topk._reference.plain.sampler import Settings
 
 VOCABULARY = 151936
 ROWS = 1, 64, 256

@@ -16,7 +16,7 @@ from benchmarks import rivals, timing, workloads
 from benchmarks.grid import DTYPES
 from benchmarks.peers import flashlib
 from benchmarks.summary import BARE, OURS, SEARCH_PEERS
-from jax_topk._reference import nearest_oracle
+from jax_topk._reference.oracle import nearest as nearest_oracle
 
 _CHECKED = 16  # Queries.
 _PART = 2**15  # Vectors that are in float64 at a time.

@@ -13,7 +13,7 @@ from jax_topk import _checks, _packing
 from jax_topk._ops import replay, sharding
 from jax_topk._ops import route as routing
 from jax_topk._ops.fallback import Dispatch
-from jax_topk._reference.router import Router
+from jax_topk._reference.plain.router import Router
 
 
 def route(

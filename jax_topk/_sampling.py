@@ -14,7 +14,7 @@ from jax_topk import _checks, _packing
 from jax_topk._ops import sample as sampling
 from jax_topk._ops import sharding
 from jax_topk._ops.fallback import Dispatch
-from jax_topk._reference.sampler import Settings
+from jax_topk._reference.plain.sampler import Settings
 
 
 def threshold(

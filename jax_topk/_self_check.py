@@ -10,9 +10,12 @@ import numpy as np
 
 import jax_topk
 from jax_topk._plans import FLOATS
-from jax_topk._reference import nearest_oracle, oracle, router_oracle, sampler_oracle
-from jax_topk._reference.router import Router
-from jax_topk._reference.sampler import Settings
+from jax_topk._reference import oracle
+from jax_topk._reference.oracle import nearest as nearest_oracle
+from jax_topk._reference.oracle import router as router_oracle
+from jax_topk._reference.oracle import sampler as sampler_oracle
+from jax_topk._reference.plain.router import Router
+from jax_topk._reference.plain.sampler import Settings
 
 _BIASED = Router(8, "sigmoid", groups=8, kept_groups=4, group_top=2, normalize=True, scale=2.5)
 _DENSE = Router(8, "softmax", groups=1, kept_groups=1, group_top=2, normalize=False, scale=1.0)

@@ -12,7 +12,8 @@ from functools import partial
 import jax
 
 import jax_topk
-from jax_topk._reference import nearest_oracle, oracle
+from jax_topk._reference import oracle
+from jax_topk._reference.oracle import nearest as nearest_oracle
 from tests.support import inputs, planning, points, routers, samplers
 
 TOOLS = ("racecheck", "memcheck", "initcheck", "synccheck")  # The slowest first.

@@ -10,7 +10,7 @@ import pytest
 import jax_topk
 from jax_topk._ops.nearest import search
 from jax_topk._plans.nearest import launches, method
-from jax_topk._reference import nearest_oracle
+from jax_topk._reference.oracle import nearest as nearest_oracle
 from jax_topk._runtime import gpus
 from jax_topk._runtime.manifest import NoKernel
 from tests.support import inputs, planning, points, reference, transformations

@@ -11,8 +11,9 @@ from jax.sharding import PartitionSpec as P
 from scipy import stats
 
 import jax_topk
-from jax_topk._reference import oracle, sampler_oracle
-from jax_topk._reference.sampler import Settings
+from jax_topk._reference import oracle
+from jax_topk._reference.oracle import sampler as sampler_oracle
+from jax_topk._reference.plain.sampler import Settings
 from tests.conftest import GPU
 from tests.support import inputs, reference, samplers
 

@@ -10,7 +10,7 @@ import pytest
 from jax.experimental import checkify
 
 import jax_topk
-from jax_topk._reference import nearest_oracle
+from jax_topk._reference.oracle import nearest as nearest_oracle
 from tests.support import points, reference
 
 

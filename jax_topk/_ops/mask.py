@@ -15,7 +15,7 @@ from jax_topk._ops import sharding
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._ops.operation import Arrays, Launch, Operation
 from jax_topk._plans import FLOATS, Problem
-from jax_topk._reference import masks
+from jax_topk._reference.plain import masks
 from jax_topk._runtime.custom_call import Column
 
 _GUESSED_SHARE = 4  # Lists are planned for a k of up to N over this, if k is traced.

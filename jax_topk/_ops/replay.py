@@ -9,7 +9,8 @@ from jax import Array
 from jax_topk._ops import sharding
 from jax_topk._ops.route import Routing
 from jax_topk._ops.topk.scatter import Dense, pick
-from jax_topk._reference import plain, router
+from jax_topk._reference import plain
+from jax_topk._reference.plain import router
 
 _MOST_COMPARED = 32  # Past this k, comparing all pairs of experts costs more than XLA's scatter.
 

@@ -21,8 +21,9 @@ from jax_topk._ops.topk import select
 from jax_topk._ops.topk.scatter import Dense, pick, scatter
 from jax_topk._plans import check_fixed
 from jax_topk._plans import route as plans
-from jax_topk._reference import plain, router
-from jax_topk._reference.router import Router
+from jax_topk._reference import plain
+from jax_topk._reference.plain import router
+from jax_topk._reference.plain.router import Router
 from jax_topk._runtime.custom_call import Column
 
 

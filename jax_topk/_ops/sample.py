@@ -13,8 +13,9 @@ from jax_topk._ops.fallback import Dispatch
 from jax_topk._ops.operation import Arrays, Launch, Operation
 from jax_topk._plans import check_fixed
 from jax_topk._plans import sample as plans
-from jax_topk._reference import plain, sampler
-from jax_topk._reference.sampler import Settings
+from jax_topk._reference import plain
+from jax_topk._reference.plain import sampler
+from jax_topk._reference.plain.sampler import Settings
 from jax_topk._runtime.custom_call import Column
 
 _RANDOM_WORDS = 2  # Per row, so that the rarest token keeps its share.

@@ -7,7 +7,7 @@ from jax_topk._plans import backward, problem
 from jax_topk._plans.forcing import forced
 from jax_topk._plans.problem import ceil_div
 from jax_topk._plans.target import Target
-from jax_topk._reference.router import Router
+from jax_topk._reference.plain.router import Router
 from jax_topk._runtime.manifest import Kernel, broken
 from jax_topk._runtime.program import ROWS, Arguments, Buffer, Launch, Plan
 

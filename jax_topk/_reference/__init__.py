@@ -1,1 +1,1 @@
-"""The contract without the kernels: in plain JAX, and as a NumPy oracle."""
+"""The contract without the kernels: plain/ has it in JAX, and oracle/ in NumPy."""

@@ -10,7 +10,8 @@ import pytest
 import jax_topk
 from jax_topk._ops.nearest.kernels import Kernels
 from jax_topk._plans.nearest.method import WGMMA
-from jax_topk._reference import nearest_oracle, oracle
+from jax_topk._reference import oracle
+from jax_topk._reference.oracle import nearest as nearest_oracle
 from tests.support import points
 
 PORTABLE = [  # (filter, group, d, dtype)

@@ -14,7 +14,7 @@ from jax_topk._ops.fallback import Dispatch
 from jax_topk._ops.operation import Operation
 from jax_topk._plans import Problem, giant
 from jax_topk._reference import oracle
-from jax_topk._reference.sampler import Settings
+from jax_topk._reference.plain.sampler import Settings
 from jax_topk._runtime.custom_call import Column
 from jax_topk._runtime.program import Plan
 from tests.support import coverage, inputs, planning, samplers

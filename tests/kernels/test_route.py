@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jax_topk._plans import route as plans
-from jax_topk._reference import router_oracle
+from jax_topk._reference.oracle import router as router_oracle
 from tests.support import coverage, inputs, planning, routers
 
 pytestmark = pytest.mark.usefixtures("kernels")

@@ -7,8 +7,8 @@ import pytest
 from jax_topk._ops import sample as sampling
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._plans import sample
-from jax_topk._reference import sampler_oracle
-from jax_topk._reference.sampler import Settings
+from jax_topk._reference.oracle import sampler as sampler_oracle
+from jax_topk._reference.plain.sampler import Settings
 from tests.support import coverage, inputs, planning, samplers
 
 pytestmark = pytest.mark.usefixtures("kernels")

@@ -13,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_topk._reference import oracle, router_oracle, sampler_oracle
+from jax_topk._reference import oracle
+from jax_topk._reference.oracle import router as router_oracle
+from jax_topk._reference.oracle import sampler as sampler_oracle
 from tests.runtime.test_bridge import launches_by_architecture, log_on_each_architecture
 from tests.support import emulator, inputs, processes, routers, samplers
 

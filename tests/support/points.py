@@ -8,7 +8,7 @@ import numpy as np
 
 import jax_topk
 from jax_topk._plans.nearest import method
-from jax_topk._reference import nearest_oracle
+from jax_topk._reference.oracle import nearest as nearest_oracle
 from tests.support import planning
 
 METRICS = ("l2", "dot")

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 import jax_topk
-from jax_topk._reference import router_oracle
-from jax_topk._reference.router import Router
+from jax_topk._reference.oracle import router as router_oracle
+from jax_topk._reference.plain.router import Router
 from tests.support import inputs
 
 

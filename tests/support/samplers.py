@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 import jax_topk
-from jax_topk._reference import sampler_oracle
-from jax_topk._reference.sampler import Settings
+from jax_topk._reference.oracle import sampler as sampler_oracle
+from jax_topk._reference.plain.sampler import Settings
 
 _WILD = [np.nan, np.inf, -np.inf, -1, 0, 1e-30, 1e30, 3e38]
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jax_topk._reference.oracle import Array, check_close
-from jax_topk._reference.router import Router
+from jax_topk._reference.plain.router import Router
 
 _NEAR_TIE = 2e-6  # Relative, above 1. Float32 may order values that are this close either way.
 

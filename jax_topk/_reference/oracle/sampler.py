@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jax_topk._reference.oracle import wide
-from jax_topk._reference.sampler import Settings
+from jax_topk._reference.plain.sampler import Settings
 
 MASS_TOLERANCE = 1e-5
 LOGPROB_TOLERANCE = 1e-4

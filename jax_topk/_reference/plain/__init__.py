@@ -1,4 +1,4 @@
-"""The same functions in plain JAX, along the last axis."""
+"""The plain JAX path, along the last axis. This file has `topk`, and what the others use too."""
 
 import math
 from collections.abc import Callable
