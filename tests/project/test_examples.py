@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import processes
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def run(device, name, *arguments, status=0):
