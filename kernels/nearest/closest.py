@@ -21,7 +21,7 @@ from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.scalar import maximum, minimum
 from kernels.primitives.warp.collective import any_lane, reduce_run
 
-_MOST_K = 4
+_MOST_K = 2  # Until k are scored, each group is scored whole. For more, refine.py is faster.
 _SPARE_VISITS = 7  # Each reads all the bounds again, and holds up the warp's other queries.
 _IN_FLIGHT = 4  # Adjacent quads of bounds that a lane loads at once.
 

@@ -23,7 +23,6 @@ from kernels.primitives.dsl.scalar import count, divide
 from kernels.primitives.dsl.views import View, raw, words
 from kernels.spec import FLOATS
 
-_IN_FLIGHT = 8  # Chunks. A lane has up to this many of most rows.
 _EXPONENT = 0x7F800000
 _TF32_STEP = 1 << 13  # The last bit that TF32 keeps of a float32.
 
@@ -66,7 +65,7 @@ class Prepare(Kernel):
         origin = Matrix(centre, self.spec.dtype, d).from_row(cloud), centre != 0
 
         total, nonzero = Var(Float32(0)), Var(Int32(0))
-        for _, elements, centres in row.pieces(lanes, exists, origin, _IN_FLIGHT):
+        for _, elements, centres in row.pieces(lanes, exists, origin):
             gaps = [a - b for a, b in zip(elements, centres, strict=True)]
             total.value = _dot(gaps, gaps, total.value)
             with when(for_queries != 0):  # The squares of tiny elements underflow.
@@ -82,7 +81,7 @@ class Prepare(Kernel):
         with when(copy != 0):
             output = View(copy, raw(FLOATS[self.spec.rounded] // 8)).row(number, width)
             inverse = (0x7F000000 - scale.bitcast(Int32)).bitcast(Float32)  # Exact.
-            for column, elements, centres in row.pieces(lanes, is_tame, origin, _IN_FLIGHT):
+            for column, elements, centres in row.pieces(lanes, is_tame, origin):
                 wanted = [(a - b) * inverse for a, b in zip(elements, centres, strict=True)]
                 kept = self._write(output.at(column), wanted)
                 lost = [a - b for a, b in zip(wanted, kept, strict=True)]

@@ -20,13 +20,8 @@ from jax_topk._runtime import manifest
 from jax_topk._runtime.custom_call import Column
 from jax_topk._runtime.program import ROWS
 
-SHARED = (
-    "vectors",
-    "start",
-    "allowed",
-    "centre",
-    "terms",
-)  # With one cloud, every query reads these.
+# With one cloud, every query reads these.
+SHARED = "vectors", "start", "allowed", "centre", "terms"
 
 
 class Kernels(NamedTuple):
@@ -117,7 +112,7 @@ class Kernels(NamedTuple):
 
     def _products(self, centre: Array | None) -> Bounds:
         (name, group, *_), call, built = self.method, self._call, manifest.installed()
-        copies, vectors, pitch = name in ("products", "copied"), self.chunk.vectors, call.n
+        copies, vectors = name in ("products", "copied"), self.chunk.vectors
         dtype, width = ("float16", ceil_div(call.d, 8) * 8) if copies else (call.dtype, call.d)
         if name == "products":
             width = power_of_two(max(call.d, 16))
