@@ -3,7 +3,7 @@
 JAX caches what it has lowered, so clear its caches on entering `force` and on leaving it.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -28,6 +28,10 @@ class Forced:
     skips_short_sampler: bool = False
     skips_sampler_list: bool = False
     refines_masses: bool = False
+    filters: Sequence[str] | None = None  # Of a search, which takes the first that can serve.
+    group: int | None = None  # Vectors, for a filter that has groups.
+    part_and_chunk: tuple[int, int] | None = None  # Queries and vectors.
+    prefers_closest: bool | None = None
 
 
 _forced: ContextVar[Forced | None] = ContextVar("forced", default=None)

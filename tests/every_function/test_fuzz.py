@@ -11,7 +11,6 @@ import pytest
 
 import jax_topk
 from jax_topk import _lax_top_k
-from jax_topk._plans.nearest import launches
 from jax_topk._reference import oracle
 from tests.support import inputs, planning, points, routers, samplers
 
@@ -146,14 +145,14 @@ def check_nearest(implementation, rng, seeds):
     tiles = (
         (1 + count // _size(rng, 8), 1 + n // _size(rng, 8)) if rng.random() < 0.5 else (count, n)
     )
-    group, least = rng.choice((16, 32, 64)), rng.choice((1, 2**30))
+    group, closest = rng.choice((16, 32, 64)), rng.random() < 0.5
     print(
-        f"{seeds=} {dtypes=} {count=} {n=} {d=} {k=} {metric=} {tiles=} {names=} {group=} {least=}"
+        f"{seeds=} {dtypes=} {count=} {n=} {d=} {k=} {metric=} {tiles=} {names} {group=} {closest=}"
     )
     with (
         points.by(*names, group=group),
         points.small_tiles(*tiles),
-        planning.changed(launches, _LEAST_CLOSEST=least),
+        planning.forced(prefers_closest=closest),
     ):
         for seed in seeds:
             kind = rng.choice(list(points.KINDS))

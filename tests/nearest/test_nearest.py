@@ -9,7 +9,7 @@ import pytest
 
 import jax_topk
 from jax_topk._ops.nearest import search
-from jax_topk._plans.nearest import launches, method
+from jax_topk._plans.nearest import method
 from jax_topk._reference.oracle import nearest as nearest_oracle
 from jax_topk._runtime import gpus
 from jax_topk._runtime.manifest import NoKernel
@@ -108,8 +108,8 @@ def test_clouds_with_their_own_filters_in_chunks(implementation, name, d, dtype)
 @by_each_filter
 def test_a_tiny_k_for_many_queries(implementation, name, d, dtype):
     """The kernels then give each query a subwarp, and not a block."""
-    metric, k = points.METRICS[d % 2 == 0], (1, 3, 4)[d % 3]
-    with planning.changed(launches, _LEAST_CLOSEST=1), points.small_tiles(99, 208), points.by(name):
+    metric, k = points.METRICS[d % 2 == 0], 1 + d % 3 % 2
+    with planning.forced(prefers_closest=True), points.small_tiles(99, 208), points.by(name):
         for seed, kind in enumerate(points.KINDS):
             print(kind)
             arrays = points.make(kind, 70 if on_a_gpu() else 9, 403, d, dtype)

@@ -120,24 +120,19 @@ def check(queries, vectors, k, metric, implementation, where=None):
 
 def small_tiles(rows, length):
     """Makes a small search take parts of this many queries, and chunks of this many vectors."""
-    method_for = method.method_for
-
-    def smaller(problem):
-        return method_for(problem)._replace(rows=rows, length=min(length, problem.n))
-
-    return planning.changed(method, method_for=smaller)
+    return planning.forced(part_and_chunk=(rows, length))
 
 
 @contextmanager
 def by(*names, group=None):
     """Makes the planner take the first of these filters that can serve, and yields what it took."""
-    taken, group_for = set(), method.group_for
+    taken, method_for = set(), method.method_for
 
-    def recording(name, problem):
-        taken.add(name)
-        return group if group and name not in ("direct", "xla") else group_for(name, problem)
+    def watched(problem):
+        taken.add((chosen := method_for(problem)).filter)
+        return chosen
 
-    with planning.changed(method, preferred=lambda _: names, group_for=recording):
+    with planning.forced(filters=names, group=group), planning.changed(method, method_for=watched):
         yield taken
 
 

@@ -7,6 +7,7 @@ row is a cloud.
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from jax_topk._plans.forcing import forced
 from jax_topk._plans.problem import FLOATS, ceil_div, power_of_two
 from jax_topk._plans.target import Target
 from jax_topk._runtime.manifest import Kernel
@@ -44,7 +45,9 @@ class Call(NamedTuple):
     def suits_closest(self, queries: int, groups: int) -> bool:
         """Whether a subwarp for each query fills the GPU, and its lanes have few bounds to read."""
         shift = self.lane_shift(self.dtype)
-        return queries << shift >= _LEAST_CLOSEST and groups >> shift <= 256
+        pays = queries << shift >= _LEAST_CLOSEST and groups >> shift <= 256
+        wanted = forced().prefers_closest
+        return pays if wanted is None else wanted
 
 
 def _launch(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from jax_topk._plans.forcing import forced
 from jax_topk._plans.problem import ceil_div, power_of_two
 
 WGMMA = "raw", "prepared", "copied"  # Its forms, by what it reads. kernels/nearest explains them.
@@ -42,6 +43,11 @@ class Problem:
     def is_half(self) -> bool:
         """Whether the tensor cores multiply both inputs exactly as they are."""
         return self.query_dtype == self.dtype and self.dtype in ("bfloat16", "float16")
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether XLA would copy the vectors in order to pad a 16-bit product."""
+        return self.is_half and self.queries > 1 and bool(self.n % 8 or self.d % 8)
 
     @property
     def pairs(self) -> int:
@@ -109,23 +115,28 @@ def _filter_pays(problem: Problem) -> bool:
         return queries > 1 and terms * max(32 / queries, 1) >= 2**28 and per_winner >= 16
     # As shares of the product's time: measuring the vectors and refining, or writing every score.
     is_cheaper = 240 / max(queries, 700) + 310 / per_winner < 570 / d and per_winner >= 250
+    if problem.is_ragged:
+        return terms * max(32 / queries, 1) >= 2**29 and per_winner >= 100
     return queries > max(d / 16, 8) and terms >= 2**30 and is_cheaper
 
 
 def group_for(name: str, problem: Problem) -> int:
     """Larger groups leave fewer bounds to write and select from, and more members to score."""
+    if name in ("direct", "xla"):
+        return 1
+    if group := forced().group:
+        return group
     if name in WGMMA:
         per_winner = problem.n / problem.k
         return 16 if per_winner < 4000 else 64 if problem.row_bytes <= 512 else 32
-    if name in ("direct", "xla"):
-        return 1
-    scored = problem.k + 4 * (problem.k > 4)  # A tiny k usually needs no spares.
+    scored = problem.k + 4 * (problem.k > 2)  # A tiny k usually needs no spares.
     balanced = math.sqrt(8 * problem.n / (scored * (problem.row_bytes + 16)))
     return min(max(2 ** round(math.log2(balanced)), 4), 128)
 
 
 def method_for(problem: Problem) -> Method:
-    name = next((it for it in preferred(problem) if serves(it, problem)), "direct")
+    names = forced().filters or preferred(problem)
+    name = next((it for it in names if serves(it, problem)), "direct")
     group, k = group_for(name, problem), problem.k
     if problem.refines_on_kernels:  # With too few spares, it only reads the bounds again.
         has_room = problem.clouds * problem.queries <= 256 and name in WGMMA
@@ -151,7 +162,8 @@ def method_for(problem: Problem) -> Method:
     length = min(ceil_div(problem.n, 8 * chunks) * 8, problem.n)
     rows = int(part_bytes / (per_pair * (length + 16 * group) + per_query))
     rows = min(rows, clouds * problem.queries) if clouds < problem.clouds else rows
-    return Method(name, group, listed, max(rows, 1), length, bool(fitting))
+    rows, length = forced().part_and_chunk or (rows, length)
+    return Method(name, group, listed, max(rows, 1), min(length, problem.n), bool(fitting))
 
 
 def _bytes(problem: Problem, name: str, group: int, listed: int) -> tuple[int, float, int]:
@@ -169,8 +181,9 @@ def _bytes(problem: Problem, name: str, group: int, listed: int) -> tuple[int, f
         copy = 2 * power_of_two(max(d, 16))
     elif name == "direct" and problem.is_gpu:
         # XLA fuses differences. It may copy a product's operands and results, to pad or widen them.
-        is_plain = problem.query_dtype == problem.dtype and (d % 8 == 0 or not problem.is_half)
-        copy = 0 if problem.metric == "l2" or (is_plain and problem.n % 8 == 0) else 2 * wide_row
+        is_product = problem.metric == "dot" and problem.queries > 1
+        is_widened = not problem.is_half and (problem.dtype != "float32" or wide_row > 4 * d)
+        copy = is_product * (2 * wide_row if is_widened else wide_row * problem.is_ragged)
         per_key += 4 * bool(copy)
     elif name == "direct":  # A CPU may write out the terms of a sum, unless it is a product.
         writes_terms = problem.metric == "l2" or problem.queries <= _FEW_QUERIES
