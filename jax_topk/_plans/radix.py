@@ -103,7 +103,7 @@ def with_settings(problem: Problem, target: Target, settings: Settings) -> Plan:
     shifts = range(tuned_shift, min(tuned_shift, _LEAST_PROBE_SHIFT + cluster // 8) - 1, -1)
     widths = (settings.threads >> halvings for halvings in range(3))
     kernels = [
-        target.manifest.only("cut_edge" if problem.mask else "cut", problem.bits, threads=it)
+        target.manifest.only("radix_mask" if problem.mask else "radix", problem.bits, threads=it)
         for it in widths
         if it >= _LEAST_THREADS
     ]

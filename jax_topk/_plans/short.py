@@ -45,6 +45,6 @@ def with_kernel(problem: Problem, kernel: Kernel) -> Plan:
 
 
 def mask_thresholds(problem: Problem, target: Target) -> Plan | None:
-    kernel = _cheapest(target.manifest, ("edge",), problem.bits, problem.n, 1)
+    kernel = _cheapest(target.manifest, ("short_mask",), problem.bits, problem.n, 1)
     arguments: Arguments = {**problem.mask_arguments(), "rows": ROWS}
     return Plan([Launch(kernel, arguments, kernel["rows_per_block"])]) if kernel else None

@@ -32,7 +32,7 @@ def by_kernel(*families):
     return pytest.mark.parametrize("kernel", coverage.kernels(*families), ids=lambda it: it.name)
 
 
-@by_kernel("short", "sieve", "long", "maxima", "cut", "sort", "merge")
+@by_kernel("short", "sieve", "long", "maxima", "radix", "sort", "merge")
 def test_forward(kernel, kernels):
     for seed, problem in enumerate(problems(kernel, kernels)):
         x = inputs.rows(problem.rows, problem.n, problem.dtype, seed)

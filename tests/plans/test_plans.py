@@ -27,7 +27,7 @@ def test_every_declared_kernel_is_built_for_every_architecture():
 
 
 def plans_of_masks_and_samplers(target):
-    lengths = {it["n"] for it in coverage.kernels("edge", "sample_short")}
+    lengths = {it["n"] for it in coverage.kernels("short_mask", "sample_short")}
     lengths |= {*coverage.LONG_LENGTHS, 2**26}
     for dtype, n, rows in itertools.product(inputs.DTYPES, lengths, coverage.ROW_COUNTS):
         for k in (1, n // 4):

@@ -10,7 +10,7 @@ from jax_topk._plans import Problem, route, sample
 from jax_topk._plans.target import Target
 from tests.support import coverage, inputs, routers
 
-FAMILIES = {"short": "short", "sieve": "short", "sort": "sort", "cut": "radix", "giant": "radix"}
+FAMILIES = {"short": "short", "sieve": "short", "sort": "sort", "radix": "radix", "giant": "radix"}
 TABLES = "sorted", "unsorted", "long", "radix", "sort", "sample", "backward", "route"
 
 
@@ -38,7 +38,7 @@ def reached():
             target.consulted.clear()
             kinds = [it.kernel["kind"] for it in _plans.select(problem, target, rows).launches]
             family = "long" if "long" in kinds else FAMILIES[kinds[0]]
-            if "cut" not in kinds:
+            if "radix" not in kinds:
                 target.consulted.pop("radix", None)
             _plans.scatter(problem, target, rows)
             if rng.random() < 0.05:

@@ -40,7 +40,7 @@ def test_every_kind_of_row_with_any_k_and_any_ranges(mask, dtype, rows, n):
     oracle.check_mask(x, n // 9 + 1, found, starts, lengths, smallest=True)
 
 
-@pytest.mark.parametrize("kernel", coverage.kernels("edge"), ids=lambda it: it.name)
+@pytest.mark.parametrize("kernel", coverage.kernels("short_mask"), ids=lambda it: it.name)
 def test_every_short_kernel(kernels, kernel):
     """Whole rows, and unaligned ones with room for their skew and without."""
     dtype, rows = f"float{kernel['bits']}", 2 * kernel["rows_per_block"] + 17
@@ -59,7 +59,7 @@ def test_every_short_kernel(kernels, kernel):
         oracle.check_mask(x, ks, run(x, ks), starts, lengths)
 
 
-@pytest.mark.parametrize("kernel", coverage.kernels("cut_edge"), ids=lambda it: it.name)
+@pytest.mark.parametrize("kernel", coverage.kernels("radix_mask"), ids=lambda it: it.name)
 def test_every_long_kernel(kernels, kernel, force):
     force(rules={"radix": {"threads": kernel["threads"], "cluster": 2, "probe": 2048}})
     rows, n = len(inputs.KINDS), 16400 + kernel["threads"]  # No other test has this shape.

@@ -9,7 +9,7 @@ from kernels.spec import Spec
 class RadixSpec(Spec):
     """Serves any row and any k."""
 
-    kind, source = "cut", "kernels.topk.radix.kernel:RadixRows"
+    kind, source = "radix", "kernels.topk.radix.kernel:RadixRows"
     threads: int
 
 
@@ -17,7 +17,7 @@ class RadixSpec(Spec):
 class RadixMaskSpec(RadixSpec):
     """Writes only mask thresholds, with a k for each row. One kernel for both is 4% slower."""
 
-    kind = "cut_edge"
+    kind = "radix_mask"
 
 
 @dataclass(frozen=True)

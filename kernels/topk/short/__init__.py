@@ -39,7 +39,7 @@ class SieveSpec(ShortSpec):
 class MaskSpec(TiledSpec):
     """Serves masks of any row of up to `n` elements, with any k and any ranges."""
 
-    kind, source = "edge", "kernels.topk.short.mask:ShortMasks"
+    kind, source = "short_mask", "kernels.topk.short.mask:ShortMasks"
     warps: int = 2
 
     @classmethod
