@@ -9,7 +9,7 @@ THREADS = 512  # A cluster has no more blocks than this has warps.
 
 @dataclass(frozen=True)
 class SampleSpec(Spec):
-    """Serves any row and any settings."""
+    """Serves any settings. Past 2**23 logits, only giant.py's masses are fine enough."""
 
     kind, source = "sample", "kernels.sample.kernel:Sampler"
     dtype: str

@@ -4,9 +4,10 @@ Each launch takes one step, and passes its results on in the row's scratch.
 
     PEAK      each partition's largest logit; it also asks topk/radix/giant.py for the row's k-th
     TOTAL     for a very long row, each partition's mass, from which the masses get a finer unit
-    ...       if there is a top_k, the launches of topk/radix/giant.py find the k-th
-    WEIGH     if there is a top_p, one launch for each pass of a radix select by mass
-    ADD_UP    each partition's kept mass, or its lowest kept logit
+    ...       if there is a top_k, topk/radix/giant.py finds the k-th. It needs no Finish
+    WEIGH     if there is a top_p, a launch for each pass of a radix select by mass: it narrows by
+              the histogram of the launch before, if any, and fills its own
+    ADD_UP    narrows by the last histogram; then each partition's kept mass or lowest kept logit
     PICK      one block finds the partition that holds the target, and draws within it
 
 The masses are the integers of kernel.py, whose sums do not depend on how a row is divided. So the

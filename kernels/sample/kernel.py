@@ -52,7 +52,9 @@ class Shared(NamedTuple):
     own: List
     select: RadixSelect
     scanner: BlockScan
-    probe_peak: BlockReduce  # Each of these four serves one step, so none needs a guard.
+    # Each of these four serves one step. A second probe reuses the first two, after the cluster's
+    # barrier in `Prober.bounds`. So none needs a barrier of its own before it is written.
+    probe_peak: BlockReduce
     list_lengths: BlockReduce
     peak: BlockReduce
     threshold: BlockReduce

@@ -20,7 +20,7 @@ INFINITE = 0x7F800000  # The level of a logit with no mass.
 
 
 class Bracket(NamedTuple):
-    """The levels from `near` up to `far`."""
+    """The levels with near <= level < far. `near` is the end with the larger logits."""
 
     near: Int32
     far: Int32

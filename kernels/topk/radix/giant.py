@@ -10,7 +10,8 @@ The kernels pass their results along in the row's `Workspace`, and blocks never 
 Why it is exact. The split's counts show whether the k-th is in the bracket. If not, the select
 starts again from every key, on the row itself, and there are launches enough for that. A partition
 whose list overflowed reads its own elements instead. So the probe and the lists decide only the
-time. If the bracket would end in very many ties, it starts just above them and they are counted.
+time. If a bracket that is open above would have very many ties at its low end, it starts just above
+them, and they are only counted.
 """
 
 from typing import Any, NamedTuple
