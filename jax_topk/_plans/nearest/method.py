@@ -138,7 +138,9 @@ def method_for(problem: Problem) -> Method:
     names = forced().filters or preferred(problem)
     name = next((it for it in names if serves(it, problem)), "direct")
     group, k = group_for(name, problem), problem.k
-    if problem.refines_on_kernels:  # With too few spares, it only reads the bounds again.
+    if name == "differences":  # Its bounds are exact, so only a tie can need a second spare.
+        listed = k + 1
+    elif problem.refines_on_kernels:  # With too few spares, it only reads the bounds again.
         has_room = problem.clouds * problem.queries <= 256 and name in WGMMA
         listed = k + 4 + 12 * has_room + k // 32
     else:  # It then scores every pair, so it takes as many as are cheap beside the product.
