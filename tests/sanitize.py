@@ -12,6 +12,7 @@ from functools import partial
 import jax
 
 import jax_topk
+from jax_topk._plans.nearest.method import WGMMA
 from jax_topk._reference import oracle
 from jax_topk._reference.oracle import nearest as nearest_oracle
 from tests.support import inputs, planning, points, routers, samplers
@@ -108,13 +109,24 @@ def router(tokens, experts, options, dtype):
         routers.check(logits, bias, "cuda", given, k=8, **options)
 
 
-def search(name, count, d, k, dtype):
-    """In two chunks, with a filter. Three queries tie with so many vectors that they are hard."""
+def search(length, name, count, d, k, dtype):
+    """With `where`. Three queries tie with so many vectors that they are hard."""
     queries, vectors = points.make("bad vectors", count, 2001, d, dtype)
     vectors[::3], queries[:3], where = 9, 8.5, points.where(2001, 2)
-    with points.by(name, "copied"), points.small_tiles(count, 1008):
+    with points.by(name, "copied"), points.small_tiles(count, length):
         result = jax_topk.nearest(queries, vectors, k, where=where, implementation="cuda")
     nearest_oracle.check(queries[:20], vectors, k, [it[:20] for it in result], "l2", where)
+
+
+def searches(tool):
+    """In two chunks, but for initcheck, which has two false reports.
+
+    It takes the counter of XLA's loop over the chunks for unwritten. It also takes the publishing
+    of a tensor map for a read, since that is an atomic exchange whose result is dropped.
+    """
+    if tool == "initcheck":
+        return [(search, 2001, *it) for it in SEARCHES if it[0] not in WGMMA]
+    return [(search, 1008, *it) for it in SEARCHES]
 
 
 def on_the_whole_gpu(case, *arguments):
@@ -139,7 +151,7 @@ def cases(tool):
         *((sampler, *it) for it in SAMPLERS),
         *((mask, *it) for it in MASKS),
         *((router, *it) for it in ROUTERS),
-        *((search, *it) for it in SEARCHES),
+        *searches(tool),
         *((on_the_whole_gpu, *it) for it in giant_rows(4, 40003)),
         *(giant_rows(2, 2**22 + 3) if tool != "racecheck" else ()),
     ]
