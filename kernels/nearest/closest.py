@@ -101,9 +101,9 @@ class Closest(Kernel):
             rank.value, visits.value = self._next(query, lanes, rank.value), visits.value + 1
         writes = exists & (lanes.lane == 0)
         query.flag(is_open(), writes)
-        for place, key in enumerate(best.keys.value):
-            with when(writes & (place < k)):
-                query.write(place, choose(key < first_limit, key, NO_KEY))
+        for slot, key in enumerate(best.keys.value):
+            with when(writes & (slot < k)):
+                query.write(slot, choose(key < first_limit, key, NO_KEY))
 
     def _next(self, query: Query, lanes: Subwarp, after: Int64) -> Int64:
         """The least `rank_of` a group that is over `after`, or else `NO_KEY`."""

@@ -4,7 +4,7 @@
                  g0  g1  g2  ...  g15
     member 0   |  0   G  2G       15G |  one step: a warp's queries against these 16 vectors
     member 1   |  1  G+1 ...          |
-    ...        |                      |  one turn: four steps, from one stage of shared memory
+    ...        |                      |  one batch: four steps, from one stage of shared memory
     member G-1 |                      |
                  min min min ...  min    so a minimum runs down a column, within one thread
 
@@ -38,7 +38,7 @@ from kernels.primitives.dsl.views import BYTE, CHUNK, FLOAT, Item, View
 BAND = 16  # Groups. It is two tiles of the tensor cores, which gives a lane a whole chunk to write.
 ACROSS = BAND // QUAD  # Adjacent lanes share their queries, and each has a quad of the groups.
 DOWN = WARP // ACROSS  # A lane's queries are this far apart.
-_STEPS = 4  # In a turn. More would save barriers, but no group can be smaller.
+_STEPS = 4  # In a batch. More would save barriers, but no group can be smaller.
 _SLOTS = _STEPS * BAND
 _TERMS = Item(8)
 Bounds = Sequence[Sequence[Float32]]  # For each of a lane's queries, those of its four vectors.
@@ -123,9 +123,9 @@ class Minima(Kernel):
         )
         first_band = span * span_bands
         end_band = minimum(first_band + span_bands, divide(groups, BAND)[0])
-        band_turns, _ = divide(Int32(1) << group_shift, _STEPS)
+        band_batches, _ = divide(Int32(1) << group_shift, _STEPS)
         stages = self.layout(Arena.of_block())
-        self._fetch(cloud, first_band * band_turns, stages)
+        self._fetch(cloud, first_band * band_batches, stages)
 
         down, across = divide(lane_index(), ACROSS)
         first_row = tile * self._block_queries + warp_index() * (DOWN * self.lane_queries) + down
@@ -138,34 +138,34 @@ class Minima(Kernel):
         output = View(least, FLOAT).row(which, Int64(count) * Int64(groups))
         for band in loop(first_band, end_band):
             minima = [Var([Float32(NAN)] * QUAD) for _ in rows]
-            for turn in loop(band * band_turns, (band + 1) * band_turns):
+            for batch in loop(band * band_batches, (band + 1) * band_batches):
                 ptx.wait_for_copies()
-                sync_block()  # This turn's stage is full, and nobody still reads the other.
-                with when(turn + 1 < end_band * band_turns):
-                    self._fetch(cloud, turn + 1, stages)
+                sync_block()  # This batch's stage is full, and nobody still reads the other.
+                with when(batch + 1 < end_band * band_batches):
+                    self._fetch(cloud, batch + 1, stages)
                 for step in range(_STEPS) if self.unrolled else loop(0, _STEPS):
-                    bounds = self.bounds(held, self._step(stages, turn, step))
+                    bounds = self.bounds(held, self._step(stages, batch, step))
                     for best, new in zip(minima, bounds, strict=True):
                         best.value = list(map(ptx.lower_number, best.value, new))
             for row, best in zip(rows, minima, strict=True):
                 quads = output.row(row, groups).of(floats(QUAD))
                 quads.set(band * ACROSS + across, best.value, row < count)
 
-    def _stage(self, stages: tuple[View, View], turn: Int32) -> tuple[list[View], View]:
-        """A turn's planes and its terms, each with a slot for each step and group."""
+    def _stage(self, stages: tuple[View, View], batch: Int32) -> tuple[list[View], View]:
+        """A batch's planes and its terms, each with a slot for each step and group."""
         pieces, terms = stages
-        planes = pieces.at((turn & 1) * (self.pieces * _SLOTS))
-        return [planes.at(i * _SLOTS) for i in range(self.pieces)], terms.at((turn & 1) * _SLOTS)
+        planes = pieces.at((batch & 1) * (self.pieces * _SLOTS))
+        return [planes.at(i * _SLOTS) for i in range(self.pieces)], terms.at((batch & 1) * _SLOTS)
 
-    def _step(self, stages: tuple[View, View], turn: Int32, step: Any) -> Step:
-        planes, terms = self._stage(stages, turn)
+    def _step(self, stages: tuple[View, View], batch: Int32, step: Any) -> Step:
+        planes, terms = self._stage(stages, batch)
         mine = terms.at(step * BAND).at((lane_index() & (ACROSS - 1)) * QUAD)
         return Step([plane.at(step * BAND) for plane in planes], mine)
 
-    def _fetch(self, cloud: Cloud, turn: Int32, stages: tuple[View, View]) -> None:
-        """Starts to copy a turn's vectors and terms."""
-        planes, terms = self._stage(stages, turn)
-        members = turn * _STEPS
+    def _fetch(self, cloud: Cloud, batch: Int32, stages: tuple[View, View]) -> None:
+        """Starts to copy a batch's vectors and terms."""
+        planes, terms = self._stage(stages, batch)
+        members = batch * _STEPS
         first_group = (members >> cloud.group_shift) * BAND
         first_member = members & ((Int32(1) << cloud.group_shift) - 1)
 
@@ -183,5 +183,5 @@ class Minima(Kernel):
             source = vector.of(CHUNK).at(chunk).of(BYTE)
             exists = slot < _SLOTS if _SLOTS * piece_chunks < self.threads else None
             for i, plane in enumerate(planes):
-                place = plane.of(CHUNK).at(thread + first)
-                place.start_copy(source.at(i * self.piece_bytes), exists)
+                target = plane.of(CHUNK).at(thread + first)
+                target.start_copy(source.at(i * self.piece_bytes), exists)

@@ -93,16 +93,16 @@ class Pool:
         """Sorts by counting the keys before each. That takes more work, but only three barriers."""
         self.keys.set(size + thread_index(), Int64(NO_KEY), thread_index() < QUAD)
         sync_block()
-        places = [first + thread_index() for first in range(0, self._most_ranked, self.threads)]
-        mine = [self.keys.get(it, it < size) for it in places]
-        ranks = Var([Int32(0)] * len(places))
+        offsets = [first + thread_index() for first in range(0, self._most_ranked, self.threads)]
+        mine = [self.keys.get(it, it < size) for it in offsets]
+        ranks = Var([Int32(0)] * len(offsets))
         for first in loop(0, choose(thread_index() < size, size, 0), QUAD):
             others = self.keys.at(first).of(record([Int64(0)] * QUAD))[0]
             pairs = zip(mine, ranks.value, strict=True)
             ranks.value = [count((it < key for it in others), rank) for key, rank in pairs]
         sync_block()
-        for place, key, rank in zip(places, mine, ranks.value, strict=True):
-            self.keys.set(rank, key, place < size)
+        for offset, key, rank in zip(offsets, mine, ranks.value, strict=True):
+            self.keys.set(rank, key, offset < size)
         sync_block()
 
     def _sort(self, size: Int32) -> None:

@@ -116,7 +116,7 @@ class Prepare(Kernel):
             )
             View(terms, floats(4)).set(number, line, writes)
 
-    def _write(self, place: View, values: Sequence[Float32]) -> list[Float32]:
+    def _write(self, target: View, values: Sequence[Float32]) -> list[Float32]:
         """Rounds and writes adjacent elements, and returns them as they were written."""
         dtype = self.spec.rounded
         if dtype == "float32":
@@ -124,7 +124,7 @@ class Prepare(Kernel):
         else:
             pairs = zip(values[1::2], values[::2], strict=True)
             packed = [ptx.round_to_halves(*it, dtype) for it in pairs]
-        place.of(words(len(packed)))[0] = packed
+        target.of(words(len(packed)))[0] = packed
         return unpack(packed, dtype)
 
 

@@ -71,9 +71,9 @@ class Refine(Refining):
             attempts.value, refiner.budget.value = attempts.value - 1, budget
             for for_rest in refiner.visits():
                 for first in loop(0, listed, self.threads):
-                    place = first + thread_index()
-                    exists = (place < listed) & refiner.has_budget()
-                    group = numbers.get(place, exists), bounds.get(place, exists), exists
+                    offset = first + thread_index()
+                    exists = (offset < listed) & refiner.has_budget()
+                    group = numbers.get(offset, exists), bounds.get(offset, exists), exists
                     refiner.visit([group], for_rest, first + self.threads >= listed)
 
         # A listed NaN says nothing about the other groups, because a negative one ranks first.
@@ -86,8 +86,8 @@ class Refine(Refining):
     def _worst(self, refiner: Refiner, bounds: View, numbers: View, listed: Int32) -> Int64:
         """The greatest `rank_of` a listed group."""
         mine = Var(Int64(BEFORE_ALL))
-        for place in loop(thread_index(), listed, self.threads):
-            mine.value = maximum(mine.value, rank_of(bounds[place], numbers[place]))
+        for offset in loop(thread_index(), listed, self.threads):
+            mine.value = maximum(mine.value, rank_of(bounds[offset], numbers[offset]))
         group, order = ptx.split(mine.value)
         scanner = refiner.shared.scanner
         (worst_order,) = scanner.reduce(("max", order))

@@ -126,10 +126,10 @@ class Refiner:
         # Consecutive candidates go to different subwarps, so that a short batch is spread out.
         mine = lanes.lane * (Int32(self.threads) >> lanes.shift) + (thread_index() >> lanes.shift)
         for first in loop(0, maximum(total, Int32(trims & self.pool.is_untrimmed())), self.threads):
-            place = first + mine
-            other = place & ((Int32(1) << each) - 1)
-            member = self.shared.queue.get(place >> each, place < total) ^ other
-            exists = (place < total) & (~for_rest | (other != 0))
+            offset = first + mine
+            other = offset & ((Int32(1) << each) - 1)
+            member = self.shared.queue.get(offset >> each, offset < total) ^ other
+            exists = (offset < total) & (~for_rest | (other != 0))
             index = self.query.candidate(member, self.pool.limit.value, exists)
             key = key_of(self._cost(lanes, index), index)
             self.pool.offer(key, index >= 0, trims & (first + self.threads >= total))

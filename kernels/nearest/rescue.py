@@ -90,9 +90,9 @@ class Rescue(Refining):
         self, shared: Shared, hard: View, flags: View, band: Int32, bands: Int32, size: Int32
     ) -> Int32:
         """Every block of the band finds the same list, because no flag returns to zero."""
-        places = [i * self.threads + thread_index() for i in range(_FLAGS)]
-        queries = [place * bands + band for place in places]
-        is_hard = [flags.get(q, it < size, 0) != 0 for q, it in zip(queries, places, strict=True)]
+        offsets = [i * self.threads + thread_index() for i in range(_FLAGS)]
+        queries = [offset * bands + band for offset in offsets]
+        is_hard = [flags.get(q, it < size, 0) != 0 for q, it in zip(queries, offsets, strict=True)]
         return compact(shared.scanner, hard, list(zip(queries, is_hard, strict=True)))
 
     def _slice(

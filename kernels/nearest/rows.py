@@ -105,11 +105,11 @@ class Matrix(NamedTuple):
         first, each = self._elements.at(column), size // self._fmt.size
         if size == CHUNK_BYTES:
             return partial(unpack, first.of(CHUNK).get(0, column < end, 0), self.dtype)
-        places = range(0, self._fmt.per_chunk, each)
+        offsets = range(0, self._fmt.per_chunk, each)
         if size == 4:
-            words = [first.at(i).of(WORD).get(0, column + i < end, 0) for i in places]
+            words = [first.at(i).of(WORD).get(0, column + i < end, 0) for i in offsets]
             return partial(unpack, words, self.dtype)
-        halves = [first.get(i, column + i < end, 0) for i in places]
+        halves = [first.get(i, column + i < end, 0) for i in offsets]
         return lambda: [to_float(it, self.dtype) for it in halves]
 
 

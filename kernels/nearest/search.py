@@ -120,8 +120,8 @@ class Query:
         return choose(is_open, index, -1)
 
     def _results(self) -> list[View]:
-        places = View(self.search.scores, FLOAT, True), View(self.search.indices, WORD, True)
-        return [it.row(self.number, self.search.k) for it in places]
+        arrays = View(self.search.scores, FLOAT, True), View(self.search.indices, WORD, True)
+        return [it.row(self.number, self.search.k) for it in arrays]
 
     def write(self, rank: Int32 | int, key: Int64) -> None:
         scores, indices = self._results()

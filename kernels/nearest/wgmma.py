@@ -213,8 +213,8 @@ class Wgmma(Kernel):
             (vectors, (sizes.clouds - 1) * pitch + sizes.n, VECTORS),
         )
         for i, (matrix, rows, box) in enumerate(sides):
-            places = maps.at(i).address, shared.drafts.at(i).address
-            hopper.build_map(*places, matrix, rows, sizes.row_bytes, box)
+            targets = maps.at(i).address, shared.drafts.at(i).address
+            hopper.build_map(*targets, matrix, rows, sizes.row_bytes, box)
         with when(lane_index() == 0):
             use = Var(Int32(0))
             for tile in sizes.tiles():
@@ -264,8 +264,8 @@ class Wgmma(Kernel):
                 stage = shared.full.wait(use.value).of(CHUNK).at(QUERIES * _BOX_CHUNKS)
                 totals = squares.value
                 for chunk, (i, row) in product(range(_BOX_CHUNKS), enumerate(rows)):
-                    place = stage.at(thread * _BOX_CHUNKS + ((thread & 7) ^ chunk))
-                    words = place.get(
+                    source = stage.at(thread * _BOX_CHUNKS + ((thread & 7) ^ chunk))
+                    words = source.get(
                         i * _MEASURERS * _BOX_CHUNKS, row < VECTORS if i == 2 else None
                     )
                     mine, theirs = (unpack(it, self.spec.dtype) for it in (words, centres[chunk]))
@@ -313,13 +313,13 @@ class Wgmma(Kernel):
 
             terms = shared.terms.wait(tile.number).of(floats(4))
             unbounded = self._has_unbounded(terms)
-            place = divide(tile.first_vector, VECTORS // 4)[0] + (lane & 3)
+            slot = divide(tile.first_vector, VECTORS // 4)[0] + (lane & 3)
             by_query = self._ends(terms, products, factors)
             for (row, exists), pairs in zip(rows, by_query, strict=True):
                 for output, ends in zip(outputs, zip(*pairs, strict=True), strict=True):
                     values = [choose(unbounded, Float32(ALWAYS), it) for it in ends]
                     mine = View(output, floats(1)).row(row, groups).of(floats(len(values)))
-                    mine.set(place, values, exists)
+                    mine.set(slot, values, exists)
 
     def _has_unbounded(self, terms: View) -> Boolean:
         """Such a vector's products may be NaNs, which hide its bias, unless a copy zeroed it."""
