@@ -17,7 +17,7 @@ from kernels.nearest.rows import Matrix, Subwarp, add_terms
 from kernels.nearest.search import BEFORE_ALL, Query, Search, rank_of
 from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.flow import Var, choose, loop, repeat, when
-from kernels.primitives.dsl.kernel import Kernel, Pointer
+from kernels.primitives.dsl.kernel import Kernel
 from kernels.primitives.dsl.scalar import maximum, minimum
 from kernels.primitives.warp.collective import any_lane, reduce_run
 
@@ -55,34 +55,9 @@ class Closest(Kernel):
         return {**super().facts(), "most_k": _MOST_K}
 
     @cute.kernel(preprocess=False)
-    def kernel(
-        self,
-        queries: Pointer,  # `Search` explains these, up to `wide_queries`.
-        vectors: Pointer,
-        start: Pointer,
-        allowed: Pointer,
-        lines: Pointer,
-        least: Pointer,
-        second: Pointer,
-        to_beat: Pointer,
-        scores: Pointer,
-        indices: Pointer,
-        scratch: Pointer,
-        count: Int32,
-        pitch: Int64,
-        n: Int32,
-        d: Int32,
-        k: Int32,
-        groups: Int32,
-        group_shift: Int32,
-        lane_shift: Int32,
-        capacity: Int32,
-        is_l2: Int32,
-        wide_queries: Int32,
-        clouds: Int32,
-    ) -> None:
-        search, lanes = Search.among(locals()), Subwarp(lane_shift)
-        ptx.touch(capacity, wide_queries)  # The queries have the vectors' dtype.
+    def kernel(self, search: Search, clouds: Int32) -> None:
+        lanes, count, k = Subwarp(search.lane_shift), search.count, search.k
+        ptx.touch(search.capacity, search.wide_queries)  # The queries have the vectors' dtype.
         number = lanes.number(self.threads)
         exists = number < clouds * count
         query = Query(self.spec, search, minimum(number, clouds * count - 1))

@@ -1,4 +1,4 @@
-"""A bound is the squared distance itself, summed in the order in which refiner.py sums it.
+"""A bound is the squared distance itself, summed in the order in which rows.py sums a score.
 
 Differences keep near points apart however far from the origin they lie, which a product cannot.
 """

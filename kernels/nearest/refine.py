@@ -25,37 +25,17 @@ class Refine(Refining):
     @cute.kernel(preprocess=False)
     def kernel(
         self,
-        queries: Pointer,  # `Search` explains these, up to `wide_queries`.
-        vectors: Pointer,
-        start: Pointer,
-        allowed: Pointer,
-        lines: Pointer,
-        least: Pointer,
-        second: Pointer,
-        to_beat: Pointer,
-        scores: Pointer,
-        indices: Pointer,
-        scratch: Pointer,
-        count: Int32,
-        pitch: Int64,
-        n: Int32,
-        d: Int32,
-        k: Int32,
-        groups: Int32,
-        group_shift: Int32,
-        lane_shift: Int32,
-        capacity: Int32,
-        is_l2: Int32,
-        wide_queries: Int32,
+        search: Search,
         listed_bounds: Pointer,  # (clouds, count, listed), in any order.
         listed_groups: Pointer,
         listed: Int32,
         budget: Int32,
     ) -> None:
-        query = Query(self.spec, Search.among(locals()), block_index())
+        query = Query(self.spec, search, block_index())
         bounds = View(listed_bounds, FLOAT).row(query.number, listed)
         numbers = View(listed_groups, WORD).row(query.number, listed)
-        refiner = Refiner(self, self.layout(Arena.of_block(), capacity, d), query, is_limited=True)
+        shared = self.layout(Arena.of_block(), search.capacity, search.d)
+        refiner = Refiner(self, shared, query, is_limited=True)
         pool = refiner.pool
         worst = self._worst(refiner, bounds, numbers, listed)
 
@@ -64,9 +44,10 @@ class Refine(Refining):
         limit = first_limit = query.first_limit()
         if not self.spec.tagged:
             guess = (cost_of(worst) - query.line.offset) * reciprocal(query.line.slope)
-            limit = choose(group_shift > 0, minimum(key_of(guess, Int32(-1)), limit), limit)
+            has_groups = search.group_shift > 0
+            limit = choose(has_groups, minimum(key_of(guess, Int32(-1)), limit), limit)
         attempts = Var(1 + Int32(limit < first_limit))
-        with repeat(lambda: (attempts.value > 0) & (pool.size.value < k)):
+        with repeat(lambda: (attempts.value > 0) & (pool.size.value < search.k)):
             pool.clear(choose(attempts.value == 2, limit, first_limit))
             attempts.value, refiner.budget.value = attempts.value - 1, budget
             for for_rest in refiner.visits():
@@ -77,7 +58,7 @@ class Refine(Refining):
                     refiner.visit([group], for_rest, first + self.threads >= listed)
 
         # A listed NaN says nothing about the other groups, because a negative one ranks first.
-        bound = cost_of(worst)
+        bound, groups = cost_of(worst), search.groups
         with when((listed < groups) & (query.may_win(pool.limit.value)(bound) | ~(bound == bound))):
             refiner.scan(Int32(0), groups, worst)
         refiner.write()

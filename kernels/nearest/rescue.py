@@ -16,7 +16,6 @@ from kernels.nearest.refiner import Refiner, Refining, Shared
 from kernels.nearest.search import BEFORE_ALL, Query, Search
 from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.flow import loop, when
-from kernels.primitives.dsl.kernel import Pointer
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.scalar import divide, maximum, minimum
 from kernels.primitives.dsl.threads import block_index, sync_block, thread_index
@@ -34,36 +33,15 @@ class Rescue(Refining):
     @cute.kernel(preprocess=False)
     def kernel(
         self,
-        queries: Pointer,  # `Search` explains these, up to `wide_queries`.
-        vectors: Pointer,
-        start: Pointer,
-        allowed: Pointer,
-        lines: Pointer,
-        least: Pointer,
-        second: Pointer,
-        to_beat: Pointer,
-        scores: Pointer,
-        indices: Pointer,
-        scratch: Pointer,
-        count: Int32,
-        pitch: Int64,
-        n: Int32,
-        d: Int32,
-        k: Int32,
-        groups: Int32,
-        group_shift: Int32,
-        lane_shift: Int32,
-        capacity: Int32,
-        is_l2: Int32,
-        wide_queries: Int32,
+        search: Search,
         clouds: Int32,
         lists: Int32,  # After two words for each query, scratch has this many of k keys for each.
         blocks: Int32,
     ) -> None:
-        search, total = Search.among(locals()), clouds * count
-        hard, shared = self.layout(Arena.of_block(), capacity, d)
-        flags = View(scratch, WORD, changes=True)
-        all_lists = View(scratch, WIDE, changes=True).at(total)
+        total, k = clouds * search.count, search.k
+        hard, shared = self.layout(Arena.of_block(), search.capacity, search.d)
+        flags = View(search.scratch, WORD, changes=True)
+        all_lists = View(search.scratch, WIDE, changes=True).at(total)
         bands = _ceil_div(total, _FLAGS * self.threads)
         helpers = maximum(divide(blocks, bands)[0], 1)  # Blocks for each band.
         for job in loop(block_index(), bands * helpers, blocks):
@@ -72,7 +50,7 @@ class Rescue(Refining):
             found = self._list_hard(shared, hard, flags, band, bands, size)
             with when(found > 0):
                 slices, _ = divide(minimum(size * lists, _SLICES_PER_BLOCK * helpers), found)
-                slices = maximum(minimum(slices, minimum(helpers, groups)), 1)
+                slices = maximum(minimum(slices, minimum(helpers, search.groups)), 1)
                 for item in loop(helper, found * slices, helpers):
                     # Blocks that run together take the same slice, so its vectors stay in L2.
                     number, which = divide(item, found)

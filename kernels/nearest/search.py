@@ -6,7 +6,7 @@ visited twice: first for that member, and then for the rest. Any other is scored
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64
 
@@ -50,10 +50,6 @@ class Search(NamedTuple):
     capacity: Int32  # Of the pool: at least k and two keys for each thread.
     is_l2: Int32
     wide_queries: Int32
-
-    @classmethod
-    def among(cls, parameters: dict[str, Any]) -> "Search":
-        return cls(*(parameters[name] for name in cls._fields))
 
     def by_metric(self) -> Iterator[bool]:
         """Emits the loop's body for "l2" and for "dot", under the branch that selects it."""

@@ -26,7 +26,7 @@ _SAMPLE = (np.arange(1, 28) * 0.6180339887498949 % 1).astype(np.float32)
 
 
 class Bounds(NamedTuple):
-    """What a filter gives. kernels/nearest/refiner.py explains them."""
+    """What a filter gives. kernels/nearest/search.py explains them."""
 
     least: Array
     second: Array | None
