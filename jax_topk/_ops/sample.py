@@ -1,7 +1,7 @@
 """The one operation behind `threshold` and `sample`. Given random bits, it draws a token."""
 
 from collections.abc import Hashable, Iterable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -60,8 +60,17 @@ def _on_kernels(options: Sampling, launch: Launch, x: Array, **given: Array) -> 
 operation = Operation("jax_topk_sample", _result, _plainly, _on_kernels)
 
 
+def _bits_from_one(key: Array, shape: tuple[int, ...]) -> Array:
+    """Under `vmap`, JAX draws from the first rbg key alone, so those keys become threefry keys."""
+    if jax.random.key_impl(key) in ("rbg", "unsafe_rbg"):
+        words = jax.random.key_data(key)
+        first_half = jax.random.wrap_key_data(words[:2], impl="threefry2x32")
+        key = reduce(jax.random.fold_in, words[2:], first_half)
+    return jax.random.bits(key, shape, jnp.uint32)
+
+
 def _random_bits(key: Array, rows: tuple[int, ...]) -> Array:
-    draw = partial(jax.random.bits, shape=(*rows[key.ndim :], _RANDOM_WORDS), dtype=jnp.uint32)
+    draw = partial(_bits_from_one, shape=(*rows[key.ndim :], _RANDOM_WORDS))
     draw_all = plain.over_rows(draw, key.ndim)
     if sharding.is_split(key):  # jax 0.9 cannot lower a draw from explicitly sharded keys.
         spec = sharding.spec_of(key)

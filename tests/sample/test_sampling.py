@@ -205,6 +205,18 @@ def test_a_row_with_its_own_key_ignores_the_batch(implementation):
         np.testing.assert_array_equal(found, [it[part] for it in whole])
 
 
+@pytest.mark.versions
+@pytest.mark.parametrize("kind", ["rbg", "unsafe_rbg"])
+def test_each_row_draws_from_its_own_rbg_key(implementation, kind):
+    """The keys differ in one word each, and the last is a copy of the first."""
+    words = np.eye(6, 4, -1, np.uint32) + np.uint32(7)
+    keys, x = jax.random.wrap_key_data(words, impl=kind), np.zeros((6, 4000), np.float32)
+    sample = partial(jax_topk.sample, implementation=implementation)
+    alone = [int(sample(key, x[0])) for key in keys]
+    assert sample(keys, x).tolist() == jax.vmap(sample)(keys, x).tolist() == alone
+    assert len(set(alone)) == 5 and alone[0] == alone[5]
+
+
 def test_rows_that_share_a_key_draw_apart(implementation):
     tokens = jax_topk.sample(KEY, np.zeros((3, 11, 999), np.float32), implementation=implementation)
     assert len(set(tokens.ravel().tolist())) > 28
