@@ -133,6 +133,8 @@ def _route(
     options: routing.Routing, forward_mode: bool, logits: Array, packed: Any
 ) -> tuple[Array, Array]:
     bias, experts = _packing.unpack(packed)
+    if logits.dtype.itemsize < 4:  # Or XLA may skip the caller's rounding, since we widen them.
+        logits = jax.lax.optimization_barrier(logits)
     if logits.dtype.name not in ("bfloat16", "float16"):
         logits = logits.astype(jnp.float32)
     if experts is not None:

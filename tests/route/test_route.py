@@ -333,3 +333,13 @@ def test_groups_with_64_bit_mode_on(implementation, n):
     logits, bias = inputs.normal((5, n)), np.float32(0.1) * inputs.normal(n, seed=1)
     with jax.enable_x64():
         routers.check(logits, bias, implementation, k=3, groups=4, kept_groups=2)
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("options", [{"k": 40}, {"k": 5, "normalize": False}], ids=str)
+def test_logits_that_are_rounded_in_the_same_program(implementation, options):
+    """XLA may skip a rounding that a widening follows, which would break these logits' ties."""
+    route = both_ways(partial(jax_topk.route, implementation=implementation, **options))
+    x, scale = jnp.asarray(inputs.normal((64, 300), "bfloat16")), jnp.bfloat16(0.7)
+    together, apart = jax.jit(lambda x: route(x * scale))(x), jax.jit(route)(x * scale)
+    assert_trees_close(*jax.tree.map(np.float32, (together, apart)))
