@@ -6,6 +6,7 @@ The bits stay in signed integers, so that no back end can quiet a NaN or flush a
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 
@@ -47,6 +48,17 @@ def encode(x: Array) -> Array:
     elif not is_floating(dtype):
         bits = ordered(bits)
     return bits.astype(jnp.int16) << 8 if dtype.itemsize == 1 else bits
+
+
+def encode_magnitude(x: Array) -> Array:
+    """`encode(abs(x))` for a floating-point x. Only the sign bit changes, also in a NaN."""
+    bits = encode(x)
+    if not _has_sign(x.dtype):
+        return bits
+    info = jnp.iinfo(bits.dtype)
+    if np.signbit(np.array(-0.0, x.dtype)):
+        return bits & info.max
+    return jnp.where(bits == info.min, bits, bits & info.max)  # The bits of -0 are its NaN.
 
 
 def decode(bits: Array, original: Any) -> Array:

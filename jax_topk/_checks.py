@@ -140,6 +140,15 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def magnitude(value: Any, name: str, ranked: Array) -> bool:
+    """Checks the flag against the array that it would rank."""
+    if flag("magnitude", value) and not _is_one_of(ranked.dtype, jnp.floating):
+        raise TypeError(
+            f"magnitude=True needs a floating-point {name}, but {name} is {ranked.dtype}"
+        )
+    return bool(value)
+
+
 def one_of(name: str, value: Any, allowed: Sequence[str | None]) -> None:
     if not isinstance(value, str | None) or value not in allowed:
         raise ValueError(

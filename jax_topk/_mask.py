@@ -20,6 +20,7 @@ def topk_mask(
     *,
     axis: int = -1,
     mode: Literal["largest", "smallest"] = "largest",
+    magnitude: bool = False,
     lengths: ArrayLike | None = None,
     starts: ArrayLike | None = None,
     implementation: Literal["cuda", "xla"] | None = None,
@@ -33,6 +34,8 @@ def topk_mask(
       x: An array of any real dtype, with at least one axis.
       k: An integer, or an integer array that broadcasts to the shape of `x` without `axis`. It may
         be traced, and have any value: 0 or less keeps nothing.
+      magnitude: Rank by the absolute value of `x`, which must be floating-point. The mask is
+        that of `abs(x)`.
       axis, mode, lengths, starts, implementation: As for `topk`.
 
     Example:
@@ -49,7 +52,8 @@ def topk_mask(
     ks = _checks.for_each_row("k", k, rows, integers=True)
     _checks.one_of("mode", mode, ("largest", "smallest"))
     _checks.one_of("implementation", implementation, (None, "cuda", "xla"))
-    options = mask.Masking(None, mode == "smallest", Dispatch.here(implementation, x))
+    magnitude = _checks.magnitude(magnitude, "x", x)
+    options = mask.Masking(None, mode == "smallest", magnitude, Dispatch.here(implementation, x))
     if isinstance(ks, np.ndarray) and ks.ndim == 0 and not jax.export.is_symbolic_dim(n):
         options = options._replace(k=min(max(int(ks), 0), n))  # The plan can suit it.
         ks = None

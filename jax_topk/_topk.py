@@ -23,6 +23,7 @@ def topk(
     *,
     axis: int = -1,
     mode: Literal["largest", "smallest"] = "largest",
+    magnitude: bool = False,
     sorted: bool = True,
     lengths: ArrayLike | None = None,
     starts: ArrayLike | None = None,
@@ -44,6 +45,9 @@ def topk(
         float32 (float64 for float64) and rounded once to `x.dtype`.
       axis: The axis to select along.
       mode: `"smallest"` selects the smallest, in ascending order.
+      magnitude: Rank by the absolute value of `x`, or of `select_by`, which must be
+        floating-point. Values keep their sign. The results and gradients are those of
+        `select_by=abs(x)`.
       sorted: If false, the winners may come in any order, but the same on every run. It is
         much faster for a large k.
       lengths: How many elements of each row take part: an integer, or an integer array that
@@ -65,6 +69,8 @@ def topk(
       >>> values, indices = jax_topk.topk(jnp.array([1.0, 3.0, 2.0, 3.0]), 3)
       >>> values.tolist(), indices.tolist()
       ([3.0, 3.0, 2.0], [1, 3, 2])
+      >>> jax_topk.topk(jnp.array([1.0, -3.0, 2.0]), 2, magnitude=True)[0].tolist()
+      [-3.0, 2.0]
     """
     x = _checks.real_array("x", x)
     axis = _checks.axis_of(x, axis)
@@ -81,9 +87,13 @@ def topk(
         select_by = _checks.real_array("select_by", select_by)
         if select_by.shape != x.shape:
             raise ValueError(f"select_by must have x's shape, {x.shape}, but has {select_by.shape}")
+    ranked = ("x", x) if select_by is None else ("select_by", select_by)
+    magnitude = _checks.magnitude(magnitude, *ranked)
     forward_mode = _checks.flag("forward_mode", forward_mode)
     dispatch = Dispatch.here(implementation, x)
-    options = Options(k, bool(softmax), mode == "smallest", sorted, forward_mode, dispatch)
+    options = Options(
+        k, bool(softmax), mode == "smallest", sorted, forward_mode, dispatch, magnitude
+    )
     return _along_axis(options, axis, axis_name, x, select_by, _packing.pack(x, ranges))
 
 

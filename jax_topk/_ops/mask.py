@@ -24,6 +24,7 @@ _GUESSED_SHARE = 4  # Lists are planned for a k of up to N over this, if k is tr
 class Masking(NamedTuple):
     k: int | None  # From 0 to N, or None if the operand `ks` has each row's.
     smallest: bool
+    magnitude: bool
     dispatch: Dispatch
 
 
@@ -34,7 +35,7 @@ def _result(_: Masking, x: Any, **__: Any) -> list[Column]:
 def _plainly(
     options: Masking, platform: str | None, x: Array, ks: Array | None = None, **given: Array
 ) -> Arrays:
-    rows = masks.Rows.of(x, options.smallest, **given)
+    rows = masks.Rows.of(x, options.smallest, options.magnitude, **given)
     return [rows.best(options.k if ks is None else ks, platform)]
 
 
@@ -46,6 +47,8 @@ def _on_kernels(
     if n <= masks.MOST_COMPARED or options.k in (0, n):
         return _plainly(options, "cuda", x, ks, **given)
     ranked = x if x.dtype.name in FLOATS else _bits.encode(x)
+    if options.magnitude:
+        ranked = _bits.encode_magnitude(x)
     problem = Problem(
         _plans.ranking_dtype(x.dtype.name, ranked.dtype.itemsize),
         n,
@@ -60,7 +63,7 @@ def _on_kernels(
     result = Column("thresholds", 2, jnp.int32)
     (thresholds,) = launch(planner, [result], x=ranked, ks=ks, **given)
     key, last_tie = thresholds[..., :1], thresholds[..., 1:]
-    return [masks.Rows.of(x, options.smallest, **given).up_to(key, last_tie)]
+    return [masks.Rows.of(x, options.smallest, options.magnitude, **given).up_to(key, last_tie)]
 
 
 operation = Operation("jax_topk_mask", _result, _plainly, _on_kernels)

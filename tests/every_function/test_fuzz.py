@@ -12,7 +12,7 @@ import pytest
 import jax_topk
 from jax_topk import _lax_top_k
 from jax_topk._reference import oracle
-from tests.support import inputs, planning, points, routers, samplers
+from tests.support import inputs, orders, planning, points, routers, samplers
 
 _SHARDS = 16  # Separate tests, so that workers share them.
 _MOST_ELEMENTS = 2**19
@@ -31,59 +31,73 @@ def _shape(rng):
     return _size(rng, min(_MOST_ELEMENTS // n, 600)), n, _size(rng, min(n, 2**15))
 
 
+def _order(rng):
+    """A third are integers, and a third of the floats rank by magnitude."""
+    if rng.random() < 1 / 3:
+        return orders.Order(rng.choice(orders.INTEGERS))
+    return orders.Order(rng.choice(inputs.DTYPES), magnitude=rng.random() < 1 / 3)
+
+
 def check_topk(implementation, rng, seeds):
-    (rows, n, k), dtype = _shape(rng), rng.choice(inputs.DTYPES)
+    (rows, n, k), order = _shape(rng), _order(rng)
     softmax, smallest, ordered, ranged = (rng.random() < odds for odds in (0.5, 0.3, 0.5, 0.35))
     k += rng.choice((0, 0, 0, 5)) * ranged  # It may then exceed the row.
-    print(f"{seeds=} {dtype=} {rows=} {n=} {k=} {softmax=} {smallest=} {ordered=} {ranged=}")
-    options = {"mode": "smallest" if smallest else "largest", "sorted": ordered}
+    softmax &= order.is_floating
+    print(f"{seeds=} {order} {rows=} {n=} {k=} {softmax=} {smallest=} {ordered=} {ranged=}")
+    mode, magnitude = "smallest" if smallest else "largest", order.magnitude
+    options = {"mode": mode, "magnitude": magnitude, "sorted": ordered}
     topk = partial(jax_topk.topk, k=k, softmax=softmax, **options, implementation=implementation)
 
     @jax.jit
     def run(x, cotangent, ranges):
+        if not order.is_floating:
+            return topk(x, **ranges)
         values, pull_back, indices = jax.vjp(partial(topk, **ranges), x, has_aux=True)
         return values, indices, *pull_back(cotangent)
 
     for seed in seeds:
-        x, cotangent = inputs.rows(rows, n, dtype, seed), inputs.normal((rows, k), dtype, seed)
+        x = order.rows(rows, n, seed)
+        cotangent = inputs.normal((rows, k), order.dtype, seed) if order.is_floating else None
         ranges = dict(zip(("starts", "lengths"), inputs.ranges(rows, n, k, seed), strict=True))
-        values, indices, gradient = map(np.asarray, run(x, cotangent, ranges if ranged else {}))
-        result = (values, indices) if ordered else oracle.in_order(x, (values, indices), smallest)
+        values, indices, *gradient = map(np.asarray, run(x, cotangent, ranges if ranged else {}))
+        result = values, indices
+        result = result if ordered else oracle.in_order(x, result, smallest, magnitude)
         if ranged:
-            oracle.check_ranges(x, k, result, *ranges.values(), softmax, smallest)
+            oracle.check_ranges(x, k, result, *ranges.values(), softmax, smallest, magnitude)
         else:
-            oracle.check_forward(x, k, result, softmax, smallest)
-        oracle.check_backward(gradient, cotangent, indices, values if softmax else None)
+            oracle.check_forward(x, k, result, softmax, smallest, magnitude)
+        if order.is_floating:
+            oracle.check_backward(*gradient, cotangent, indices, values if softmax else None)
 
 
 def check_lax_top_k(implementation, rng, seeds):
     """It takes no `implementation`, so that goes to the `topk` behind it."""
     (rows, n, k), axis = _shape(rng), rng.choice((0, 1, 1))
-    dtype = rng.choice(inputs.DTYPES)
-    print(f"{seeds=} {dtype=} {rows=} {n=} {k=} {axis=}")
+    order = _order(rng)._replace(magnitude=False)
+    print(f"{seeds=} {order} {rows=} {n=} {k=} {axis=}")
     turn = np.transpose if axis == 0 else np.asarray
-    like = turn(inputs.normal((rows, n), dtype))
+    like = turn(np.zeros((rows, n), jax.numpy.dtype(order.dtype)))
     with mock.patch.object(
         _lax_top_k, "topk", partial(jax_topk.topk, implementation=implementation)
     ):
         run = jax.jit(partial(jax_topk.lax_top_k, k=k, axis=axis)).lower(like).compile()
     assert ("jax_topk_launch" in run.as_text()) == (implementation == "cuda" and n > 1)
     for seed in seeds:
-        x = inputs.rows(rows, n, dtype, seed)
+        x = order.rows(rows, n, seed)
         oracle.check_forward(x, k, [turn(np.asarray(it)) for it in run(turn(x))])
 
 
 def check_mask(implementation, rng, seeds):
-    (rows, n, k), dtype = _shape(rng), rng.choice(inputs.DTYPES)
+    (rows, n, k), order = _shape(rng), _order(rng)
     traced, smallest, ranged = (rng.random() < odds for odds in (0.5, 0.3, 0.35))
-    print(f"{seeds=} {dtype=} {rows=} {n=} {k=} {traced=} {smallest=} {ranged=}")
-    mode = "smallest" if smallest else "largest"
+    print(f"{seeds=} {order} {rows=} {n=} {k=} {traced=} {smallest=} {ranged=}")
+    options = {"mode": "smallest" if smallest else "largest", "magnitude": order.magnitude}
     for seed in seeds:
-        x, ks = inputs.rows(rows, n, dtype, seed), inputs.counts(rows, n, seed) if traced else k
+        x, ks = order.rows(rows, n, seed), inputs.counts(rows, n, seed) if traced else k
         ranges = dict(zip(("starts", "lengths"), inputs.ranges(rows, n, k, seed), strict=True))
         ranges = ranges if ranged else {}
-        mask = jax_topk.topk_mask(x, ks, mode=mode, **ranges, implementation=implementation)
-        oracle.check_mask(x, ks, mask, **ranges, smallest=smallest)
+        mask = jax_topk.topk_mask(x, ks, **options, **ranges, implementation=implementation)
+        oracle.check_mask(x, ks, mask, **ranges, smallest=smallest, magnitude=order.magnitude)
 
 
 def check_spread(implementation, rng, seeds):

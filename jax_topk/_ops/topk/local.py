@@ -25,6 +25,7 @@ class Options(NamedTuple):
     sorted: bool
     forward_mode: bool
     dispatch: Dispatch
+    magnitude: bool = False
 
     def for_ranking(self) -> "Options":
         """For a call of which only the indices are used."""
@@ -32,7 +33,7 @@ class Options(NamedTuple):
 
 
 def _selection(options: Options) -> Selection:
-    return Selection(*options[:4], options.dispatch)
+    return Selection(*options[:4], options.dispatch, options.magnitude)
 
 
 def _winners(options: Options, dense: Dense, x: Array, rest: Operands) -> Winners:

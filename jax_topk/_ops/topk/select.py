@@ -31,6 +31,7 @@ class Selection(NamedTuple):
     smallest: bool
     sorted: bool
     dispatch: Dispatch
+    magnitude: bool = False  # Whether absolute values rank. The winners keep their signs.
     wants_values: bool = True  # False once JAX finds that nothing reads them.
 
 
@@ -38,14 +39,25 @@ def _results(options: Selection, **_: Any) -> list[Column]:
     return [Column("values", options.k), Column("indices", options.k, jnp.int32)]
 
 
+def _absolute(x: Array) -> Array:
+    return _bits.decode(_bits.encode_magnitude(x), x.dtype)
+
+
+def _values_at(x: Array, indices: Array, gaps: bool) -> Array:
+    return _bits.decode(plain.gather(_bits.encode(x), indices, gaps), x.dtype)
+
+
 def _plainly(options: Selection, platform: str | None, x: Array, **given: Array) -> Arrays:
     """It always sorts."""
     k, softmax, smallest = options[:3]
+    ranked = _absolute(x) if options.magnitude else x
     if given:
         extent = Ranges(**given).clip(x.shape[-1])
-        values, indices = plain.topk_in_ranges(x, k, smallest, platform, *extent)
+        values, indices = plain.topk_in_ranges(ranked, k, smallest, platform, *extent)
     else:
-        values, indices = plain.topk(x, k, smallest, platform)
+        values, indices = plain.topk(ranked, k, smallest, platform)
+    if options.magnitude:
+        values = _values_at(x, indices, bool(given))
     return [plain.finish(values, indices if given else None, softmax, smallest), indices]
 
 
@@ -82,6 +94,11 @@ def on_kernels(options: Selection, launch: Launch, x: Array, **given: Array) -> 
     """A dtype that the kernels lack ranks as the float with the same order."""
     k, softmax, smallest = options[:3]
     _plans.check_fixed(x.shape[-1], k)
+    if options.magnitude:
+        ranking = options._replace(softmax=False, magnitude=False, wants_values=False)
+        _, indices = on_kernels(ranking, launch, _absolute(x), **given)
+        values = _values_at(x, indices, bool(given))
+        return [plain.finish(values, indices if given else None, softmax, smallest), indices]
     native = x.dtype.name in FLOATS
     ranked = x if native else _bits.encode(x)
     dtype = _plans.ranking_dtype(x.dtype.name, ranked.dtype.itemsize)

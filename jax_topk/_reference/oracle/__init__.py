@@ -7,17 +7,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+_INFINITIES = -np.inf, np.inf
 
 
 def bits(x: Array) -> Array:
     return x.view(f"uint{8 * x.dtype.itemsize}")
 
 
-def indices(x: Array, k: int, smallest: bool = False) -> Array:
-    """A stable argsort of the bit patterns, made monotonic."""
+def _is_integer(x: Array) -> bool:
+    return np.issubdtype(x.dtype, np.integer)
+
+
+def indices(x: Array, k: int, smallest: bool = False, magnitude: bool = False) -> Array:
+    """A stable argsort of integers, or of the bit patterns of floats, made monotonic."""
     raw = bits(x)
     sign = raw.dtype.type(1 << (8 * raw.itemsize - 1))
-    ascending = np.where(raw & sign, ~raw, raw | sign)
+    if _is_integer(x):
+        ascending = x
+    else:
+        ascending = raw & ~sign if magnitude else np.where(raw & sign, ~raw, raw | sign)
     order = np.argsort(ascending if smallest else ~ascending, axis=-1, kind="stable")
     return order[..., :k].astype(np.int32)
 
@@ -59,11 +67,16 @@ def check_close(actual: Array, exact: Array, scale: Array | float = 0.0) -> None
 
 
 def check_forward(
-    x: Array, k: int, result: tuple[Any, Any], with_softmax: bool = False, smallest: bool = False
+    x: Array,
+    k: int,
+    result: tuple[Any, Any],
+    with_softmax: bool = False,
+    smallest: bool = False,
+    magnitude: bool = False,
 ) -> None:
     """Raises AssertionError unless `result` is the top-k of `x`."""
     values, winners = map(np.asarray, result)
-    expected = indices(x, k, smallest)
+    expected = indices(x, k, smallest, magnitude)
     np.testing.assert_array_equal(winners, expected, "indices differ", strict=True)
     chosen = np.take_along_axis(x, expected, axis=-1)
     np.testing.assert_equal(values.dtype, x.dtype)
@@ -83,35 +96,44 @@ def check_ranges(
     lengths: Any,
     with_softmax: bool = False,
     smallest: bool = False,
+    magnitude: bool = False,
 ) -> None:
     """`check_forward` for each row's own range, and the missing winners after it."""
+    least, most = (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max) if _is_integer(x) else _INFINITIES
+    missing = 0 if with_softmax else most if smallest else least
     rows = zip(x, starts, lengths, *map(np.asarray, result), strict=True)
     for row, start, length, values, winners in rows:
         first = max(int(start), 0)
         part = row[first : max(int(start) + int(length), 0)]
         real = min(k, len(part))
         if real:
-            check_forward(
-                part, real, (values[:real], winners[:real] - first), with_softmax, smallest
-            )
-        missing = 0 if with_softmax else np.inf if smallest else -np.inf
+            found = values[:real], winners[:real] - first
+            check_forward(part, real, found, with_softmax, smallest, magnitude)
         np.testing.assert_array_equal(winners[real:], -1, "a missing winner has an index")
         np.testing.assert_array_equal(wide(values[real:]), missing, "a missing winner has a value")
 
 
 def check_mask(
-    x: Array, k: Any, mask: Any, starts: Any = 0, lengths: Any = 2**32, smallest: bool = False
+    x: Array,
+    k: Any,
+    mask: Any,
+    starts: Any = 0,
+    lengths: Any = 2**32,
+    smallest: bool = False,
+    magnitude: bool = False,
 ) -> None:
     """For a 2-D x. The integers are scalars, or have an entry for each row."""
     expected = np.zeros(x.shape, bool)
     given = (np.broadcast_to(it, len(x)) for it in (k, starts, lengths))
     for row, winners, count, start, length in zip(x, expected, *given, strict=True):
         part = slice(max(int(start), 0), max(int(start) + int(length), 0))
-        winners[part][indices(row[part], max(int(count), 0), smallest)] = True
+        winners[part][indices(row[part], max(int(count), 0), smallest, magnitude)] = True
     np.testing.assert_array_equal(mask, expected, "the masks differ", strict=True)
 
 
-def in_order(x: Array, result: tuple[Any, Any], smallest: bool = False) -> tuple[Array, Array]:
+def in_order(
+    x: Array, result: tuple[Any, Any], smallest: bool = False, magnitude: bool = False
+) -> tuple[Array, Array]:
     """An unsorted result as the sorted call would give it. Missing winners stay where they are."""
     values, winners = (np.array(array).reshape(-1, array.shape[-1]) for array in result)
     for row, row_values, row_winners in zip(
@@ -119,7 +141,7 @@ def in_order(x: Array, result: tuple[Any, Any], smallest: bool = False) -> tuple
     ):
         real = np.flatnonzero(row_winners >= 0)
         by_index = real[np.argsort(row_winners[real])]
-        order = by_index[indices(row[row_winners[by_index]], len(real), smallest)]
+        order = by_index[indices(row[row_winners[by_index]], len(real), smallest, magnitude)]
         row_values[real], row_winners[real] = row_values[order], row_winners[order]
     return values.reshape(result[0].shape), winners.reshape(result[0].shape)
 

@@ -20,8 +20,8 @@ class Rows(NamedTuple):
     extent: tuple[Array, Array] | None  # The first index and the length of each row's range.
 
     @classmethod
-    def of(cls, x: Array, smallest: bool, **ranges: Array) -> "Rows":
-        keys = _bits.ordered(_bits.encode(x))
+    def of(cls, x: Array, smallest: bool, magnitude: bool, **ranges: Array) -> "Rows":
+        keys = _bits.ordered(_bits.encode_magnitude(x) if magnitude else _bits.encode(x))
         extent = Ranges(**ranges).clip(x.shape[-1]) if ranges else None
         return cls(~keys if smallest else keys, extent)
 
