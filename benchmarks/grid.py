@@ -5,6 +5,7 @@ import random
 from typing import Any, NamedTuple
 
 DTYPES = ("bfloat16", "float32")
+INTEGERS = ("int32", "uint32")
 ELEMENTS = 2**26  # Several times a Hopper GPU's L2 cache in either dtype.
 
 

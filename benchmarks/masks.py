@@ -40,8 +40,8 @@ def _prune_by_sorting(x: Array) -> Array:
 
 
 def _two_by_comparing(x: Array) -> Array:
-    mine = x[..., None]
-    rivals = x[..., None, :]
+    mine = abs(x)[..., None]
+    rivals = abs(x)[..., None, :]
     places = jnp.arange(4)
     return ((rivals > mine) | ((rivals == mine) & (places < places[:, None]))).sum(-1) < 2
 
@@ -61,7 +61,7 @@ def masks() -> Iterator[dict[str, Any]]:
         "A 2:4 mask of 2²⁴ weights, beside plain comparisons": (
             (2**22, 4),
             _two_by_comparing,
-            partial(jax_topk.topk_mask, k=2),
+            partial(jax_topk.topk_mask, k=2, magnitude=True),
         ),
     }
     for name, ((rows, n), other, ours) in cases.items():

@@ -5,7 +5,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from benchmarks.cliffs import limits
-from benchmarks.grid import DTYPES, Shape
+from benchmarks.grid import DTYPES, INTEGERS, Shape
 from benchmarks.summary import (
     OURS,
     PEERS,
@@ -249,6 +249,20 @@ def _side_by_side(points: Sequence[Point]) -> str:
     return _by_case(points, columns)
 
 
+def _orders(points: Sequence[Point]) -> str:
+    def cost(way: str) -> Callable[[Point], str]:
+        return lambda p: (
+            f"{p['times'][way] / p['times']['plain']:.2f}" if way in p["times"] else "–"
+        )
+
+    columns: dict[str, Callable[[Point], str]] = {
+        "Floats": lambda p: _micros(p["times"]["plain"]),
+        "`magnitude=True`, over that": cost("magnitude"),
+        **{f"{dtype}, over that": cost(dtype) for dtype in INTEGERS},
+    }
+    return _by_case(points, columns)
+
+
 def _whole_jobs(points: Sequence[Point]) -> str:
     columns: dict[str, Callable[[Point], str]] = {
         PLAIN: lambda p: _micros(p["times"][PLAIN]),
@@ -303,6 +317,7 @@ def markdown(results: Results, for_docs: bool = False) -> str:
         ("lengths", "Unsorted indices with lengths, k = 2048", side_by_side("lengths")),
         ("giant", "Giant rows", side_by_side("giant")),
         ("masks", "Masks", side_by_side("masks")),
+        ("orders", "Magnitudes and integers", lambda: _orders(results["orders"])),
         ("samplers", "Sampling from 151936 float32 logits", lambda: _samplers(results["samplers"])),
         ("logprobs", "Log-probabilities", side_by_side("logprobs")),
         ("replay", "Router replay, forward plus backward", side_by_side("replay")),

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from benchmarks import timing
-from benchmarks.grid import ELEMENTS, Shape
+from benchmarks.grid import ELEMENTS, INTEGERS, Shape
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._ops.topk.scatter import Dense, scatter
 
@@ -57,6 +57,14 @@ DATA_KINDS: dict[str, Callable[..., Array]] = {
     "rectified": lambda x, k: jnp.maximum(x - 1.65, 0),
     "fading": lambda x, k: x - jnp.log1p(_column(x)),
 }
+
+
+def cast(x: Array, dtype: str) -> Array:
+    """float32 rows in another dtype. Integers are fixed-point, with 8 bits for the whole part."""
+    if dtype not in INTEGERS:
+        return x.astype(dtype)
+    signed = (x * 2**24).astype("int32")
+    return signed if dtype == "int32" else signed.view("uint32") ^ np.uint32(2**31)
 
 
 @cache

@@ -4,7 +4,7 @@ import math
 import random
 from typing import Any, NamedTuple
 
-from benchmarks.grid import DTYPES, ELEMENTS
+from benchmarks.grid import DTYPES, ELEMENTS, INTEGERS
 from benchmarks.workloads import DATA_KINDS
 
 
@@ -67,6 +67,7 @@ def _draw(rng: random.Random) -> Call:
     rows = rng.choice((_size(rng, 1, ELEMENTS // n), ELEMENTS // n))
     k = _size(rng, 1, min(n, 32) if function == "route" else n)
     selection = {"mode": (0.2, "smallest"), "lengths": (0.3, "random"), "starts": (0.1, True)}
+    selection["magnitude"] = 0.2, True
     if function == "topk":
         options = _some(rng, sorted=(0.4, False), softmax=(0.3, True), **selection)
     elif function == "topk_mask":
@@ -80,7 +81,11 @@ def _draw(rng: random.Random) -> Call:
         options = _some(rng, temperature=temperature, top_p=(0.5, 0.9), min_p=(0.2, 0.05))
         k *= rng.random() < 0.6 or (function == "threshold" and not options)
     data = rng.choice(("normal", rng.choice(list(DATA_KINDS))))
-    return Call(function, rows, n, k, options, data, rng.choice((*DTYPES, *DTYPES, "float16")))
+    dtype = rng.choice((*DTYPES, *DTYPES, "float16"))
+    needs_floats = not function.startswith("topk") or {"softmax", "magnitude"} & options.keys()
+    if not needs_floats and rng.random() < 0.25:
+        dtype = rng.choice(INTEGERS)
+    return Call(function, rows, n, k, options, data, dtype)
 
 
 def drawn(seed: int, count: int) -> list[Call]:

@@ -52,7 +52,7 @@ def _inputs(call: Call, pool: Array) -> dict[str, Array]:
         call.data: workloads.DATA_KINDS[call.data](normal, call.k or _USUAL_K),
     }
     return {
-        name: kinds[it.data][: it.shape[0], : it.shape[1]].astype(it.dtype)
+        name: workloads.cast(kinds[it.data][: it.shape[0], : it.shape[1]], it.dtype)
         for name, (it, _) in _contenders(call).items()
     }
 

@@ -10,6 +10,7 @@ from jax import Array, lax
 import jax_topk
 from benchmarks import rivals
 from benchmarks.cliffs.calls import Call
+from benchmarks.grid import INTEGERS
 
 Arrays = dict[str, Any]
 _SCORES = {
@@ -58,24 +59,33 @@ def obvious(call: Call, x: Array, arrays: Arrays) -> Any:
     return function(x, call.k, {**call.options, **arrays})
 
 
+def _reversed(x: Array) -> Array:
+    return ~x if x.dtype.name in INTEGERS else -x
+
+
 def _ranked(x: Array, options: Arrays) -> Array:
-    x = -x if "mode" in options else x
+    x = abs(x) if "magnitude" in options else x
+    x = _reversed(x) if "mode" in options else x
     if not {"starts", "lengths"} & options.keys():
         return x
     place = jnp.arange(x.shape[-1]) - jnp.reshape(options.get("starts", 0), (-1, 1))
     length = jnp.reshape(options.get("lengths", x.shape[-1]), (-1, 1))
-    return jnp.where((place >= 0) & (place < length), x, -jnp.inf)
+    last = jnp.iinfo(x.dtype).min if x.dtype.name in INTEGERS else -jnp.inf
+    return jnp.where((place >= 0) & (place < length), x, last)
 
 
 def _topk(x: Array, k: int, options: Arrays) -> Any:
     values, indices = lax.top_k(_ranked(x, options), k)
-    values = -values if "mode" in options else values
+    if "magnitude" in options:
+        values = jnp.take_along_axis(x, indices, -1)
+    elif "mode" in options:
+        values = _reversed(values)
     return jax.nn.softmax(values) if "softmax" in options else values, indices
 
 
 def _mask(x: Array, k: int, options: Arrays) -> Any:
     if "traced" in options:
-        return jnp.argsort(jnp.argsort(-_ranked(x, options))) < options["traced"][:, None]
+        return jnp.argsort(jnp.argsort(_reversed(_ranked(x, options)))) < options["traced"][:, None]
     indices = lax.top_k(_ranked(x, options), k)[1]
     return jnp.put_along_axis(jnp.zeros_like(x, bool), indices, True, -1, inplace=False)
 

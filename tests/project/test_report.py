@@ -58,3 +58,10 @@ def test_the_points_at_which_lax_top_k_fails_still_print():
         **{"off-grid": {**point, "forward": {OURS: {"summed": 4.0}}}},
     )
     assert "1.00× (normal) | – |\n" in text and "| 4.0 / 4.0 | 0% / 0% | – |\n" in text
+
+
+def test_magnitudes_and_integers_are_shown_over_the_floats():
+    times = {"plain": 10.0, "magnitude": 11.0}
+    wide = {**times, "int32": 12.0, "uint32": 13.0}
+    text = report.markdown({**RUN, "orders": [{"case": "A", "times": it} for it in (times, wide)]})
+    assert "| A | 10.0 / 10.0 | 1.10 / 1.10 | – / 1.20 | – / 1.30 |" in text
