@@ -43,6 +43,20 @@ def test_two_of_four(device):
     )
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_gradient_compression_sends_the_largest_and_keeps_the_rest(device, dtype):
+    residual = np.zeros((6, 50), np.float32)
+    for step in range(3):
+        gradient = inputs.normal((6, 50), dtype, seed=step)
+        total = (np.float32(gradient) + np.asarray(residual)).ravel()
+        values, places, residual = recipes()["compress"](gradient, residual, 20)
+        best = np.argsort(-abs(total), stable=True)[:20]
+        assert sorted(places.tolist()) == sorted(best)
+        np.testing.assert_array_equal(values, total[np.asarray(places)])
+        total[best] = 0
+        np.testing.assert_array_equal(residual, total.reshape(6, 50))
+
+
 def test_the_top_k_activation(device):
     compare(lambda x: recipes()["top_k_activation"](x, 7), lambda x: x * largest(x, 7), LOGITS)
 
