@@ -25,6 +25,20 @@ from benchmarks.summary import (
 )
 
 _WORST_SHOWN = 15
+# The tables that help a user to decide. The others repeat their figures, or serve tuning.
+_IN_THE_DOCS = (
+    "Summary",
+    "Whole jobs",
+    "Routers, forward",
+    "Routers, forward plus backward",
+    "Unsorted indices",
+    "Sampling from 151936 float32 logits",
+    "Nearest vectors",
+    "The cliff hunt",
+    "Sorted top-k by family",
+    "Forward",
+    "Forward on random shapes",
+)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
@@ -265,12 +279,20 @@ def _orders(points: Sequence[Point]) -> str:
 
 def _whole_jobs(points: Sequence[Point]) -> str:
     columns: dict[str, Callable[[Point], str]] = {
-        PLAIN: lambda p: _micros(p["times"][PLAIN]),
+        PLAIN: lambda p: _micros(p["spans"][PLAIN]),
         "Its selection": lambda p: p["way"],
-        OURS: lambda p: _micros(p["times"][OURS]),
-        "Lead": lambda p: _ratio(p["times"][PLAIN] / p["times"][OURS]),
+        OURS: lambda p: _micros(p["spans"][OURS]),
+        "Lead": lambda p: _ratio(p["spans"][PLAIN] / p["spans"][OURS]),
     }
-    return _by_case(points, columns)
+    rows = [
+        [pair[0]["case"], *(_both(pair, c) for c in columns.values()), pair[0]["inexact"]]
+        for pair in _pairs(points)
+    ]
+    table = _table(["Job", *columns, "Where plain JAX is inexact"], rows)
+    return (
+        "Each time runs from the start of a job's first kernel to the end of its last. Plain JAX "
+        f"has its default precision.\n\n{table}"
+    )
 
 
 def _searches(points: Sequence[Point]) -> str:
@@ -350,12 +372,11 @@ def markdown(results: Results, for_docs: bool = False) -> str:
         "[Performance](performance.md) has the method."
     )
     if for_docs:
-        sections = [
-            it for it in sections if it[0] not in ("off-grid", "export") and it[1] != "Backward"
-        ]
+        sections = [it for it in sections if it[1] in _IN_THE_DOCS]
         introduction += (
-            "\nThe command itself prints these tables and three more: the backward at each point, "
-            "further shapes, and exports."
+            "\nIt also [explains the tables](performance.md#reading-the-tables), and lists the "
+            "further ones that the command prints."
+            "\n\n![Each measured point's lead over its fastest peer, by job](leads.svg)"
         )
     parts = [f"## {title}\n\n{write()}" for key, title, write in sections if key in results]
     return "\n\n".join([introduction, *parts]) + "\n"

@@ -6,11 +6,13 @@ They need only be right on the benchmark's data, so they may keep ties and ignor
 import inspect
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from benchmarks import timing, workloads
@@ -68,11 +70,18 @@ class Plain(NamedTuple):
         weights = jnp.take_along_axis(scores, experts, axis=-1)
         return weights / weights.sum(axis=-1, keepdims=True), experts
 
-    def topk_mask(self, x: Array, k: Any, lengths: Array | None = None) -> Array:
+    def largest(self, x: Array, k: Any) -> Array:
+        """Whether each element is at least the k-th largest."""
         if not isinstance(k, int):
             return x >= jnp.sort(x, stable=False)[..., -k]
+        return x >= self.topk(x, k)[0].min(-1)[..., None]
+
+    def topk_mask(
+        self, x: Array, k: Any, magnitude: bool = False, lengths: Array | None = None
+    ) -> Array:
+        x = abs(x) if magnitude else x
         inside = True if lengths is None else jnp.arange(x.shape[-1]) < lengths[:, None]
-        return inside & (x >= self.topk(jnp.where(inside, x, -jnp.inf), k)[0].min(-1)[..., None])
+        return inside & self.largest(jnp.where(inside, x, -jnp.inf), k)
 
     def sample(
         self, key: Array, logits: Array, temperature: float, top_k: int, top_p: float
@@ -82,6 +91,40 @@ class Plain(NamedTuple):
         shares = jax.nn.softmax(scaled)
         kept = jnp.where(shares.cumsum(axis=-1) - shares < top_p, scaled, -jnp.inf)
         return jnp.take_along_axis(tokens, jax.random.categorical(key, kept)[:, None], -1)[:, 0]
+
+
+def _fewest_largest(x: Array, weights: Any, wanted: Any) -> Array:
+    """Whether each element is among the fewest largest ones whose weights add up to `wanted`.
+
+    The threshold is an unsigned integer with the floats' order. Each pass finds one of its bits.
+    """
+    bits = 8 * x.dtype.itemsize
+    sign = np.array(1 << bits - 1, f"uint{bits}")
+
+    def as_float(order: Array) -> Array:
+        return lax.bitcast_convert_type(jnp.where(order >= sign, order ^ sign, ~order), x.dtype)
+
+    threshold = jnp.zeros((*x.shape[:-1], 1), sign.dtype)
+    for bit in range(bits):
+        higher = threshold | sign >> bit
+        held = jnp.where(x >= as_float(higher), weights, 0).sum(axis=-1, keepdims=True)
+        threshold = jnp.where(held >= wanted, higher, threshold)
+    return ~(x < as_float(threshold))  # If a row holds too little, this is a NaN and keeps all.
+
+
+class Bisecting(Plain):
+    """Finds the threshold of a mask or of top-p by a binary search, and sorts nothing."""
+
+    def largest(self, x: Array, k: Any) -> Array:
+        return _fewest_largest(x, 1, k)
+
+    def sample(
+        self, key: Array, logits: Array, temperature: float, top_k: int, top_p: float
+    ) -> Array:
+        logits = jnp.where(self.largest(logits, top_k), logits, -jnp.inf) if top_k else logits
+        scaled = logits.astype("float32") / temperature
+        kept = _fewest_largest(logits, jax.nn.softmax(scaled), top_p)
+        return jax.random.categorical(key, jnp.where(kept, scaled, -jnp.inf))
 
 
 _MODES: dict[str, TopK] = {"`lax.top_k`": lax.top_k}
@@ -95,17 +138,16 @@ WAYS = {
     **IN_TWO_STAGES,
     "a sort": Plain(_by_sorting),
 }
+WAYS_TO_A_THRESHOLD = {**WAYS, "a binary search": Bisecting(lax.top_k)}
 
 
-def fastest(
-    job: Callable[..., Any], *arrays: Array, ways: dict[str, Plain] = WAYS
-) -> tuple[float, str]:
-    """The least time of `job(library, *arrays)` in plain JAX, and the way that took it."""
+def times(
+    job: Callable[..., Any], *arrays: Array, ways: dict[str, Plain]
+) -> dict[str, timing.Time]:
+    """The time of `job(library, *arrays)` in each way that XLA can run."""
     jobs = {name: (partial(job, library), *arrays) for name, library in ways.items()}
-    times = []
+    found = {}
     for name, run in workloads.compile_all(jobs, optional=jobs).items():
-        try:
-            times.append((timing.measure(partial(run, *arrays)).summed, name))
-        except jax.errors.JaxRuntimeError:  # XLA's fast selection refuses some shapes.
-            continue
-    return min(times)
+        with suppress(jax.errors.JaxRuntimeError):  # XLA's fast selection refuses some shapes.
+            found[name] = timing.measure(partial(run, *arrays))
+    return found

@@ -145,7 +145,8 @@ def _times(shape: Search, dtype: str) -> dict[str, float]:
         return over_clouds(shape, library.nearest, *arrays)
 
     plain, other = SEARCH_PEERS
-    times[plain], _ = rivals.fastest(plainly, *arrays, ways=rivals.IN_TWO_STAGES)
+    by_way = rivals.times(plainly, *arrays, ways=rivals.IN_TWO_STAGES)
+    times[plain] = min(it.summed for it in by_way.values())
     if shape.metric == "l2":
         times[other] = timing.measure(flashlib.bind(queries, vectors, shape.k)).summed
     return times

@@ -118,7 +118,11 @@ def measure(call: Callable[[], Any], repeats: int = 21) -> Time:
     )
 
 
+def under_jit(function: Callable[..., Any], *arrays: Any) -> Time:
+    run = jax.jit(function).lower(*arrays).compile()  # Or XLA's trial runs would seem a slow call.
+    return measure(partial(run, *arrays))
+
+
 def of(function: Callable[..., Any], *arrays: Any) -> float:
     """The summed time of a function under `jit`."""
-    run = jax.jit(function).lower(*arrays).compile()  # Or XLA's trial runs would seem a slow call.
-    return measure(partial(run, *arrays)).summed
+    return under_jit(function, *arrays).summed

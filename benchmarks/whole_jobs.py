@@ -1,4 +1,7 @@
-"""Whole jobs, with jax_topk and with the fastest of the plain ways in rivals.py."""
+"""Whole jobs, with jax_topk and with the fastest of the plain ways in rivals.py.
+
+A job's time runs from the start of its first kernel to the end of its last, so the gaps count.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -53,7 +56,10 @@ def _autoencoder(library: Any, k: int, x: Array, *matrices: Array) -> Any:
 
 
 def _retrieval(library: Any, k: int, queries: Array, vectors: Array) -> Any:
-    return library.nearest(queries, vectors, k, metric="dot")
+    if library is jax_topk:
+        return jax_topk.nearest(queries, vectors, k, metric="dot")
+    best, indices = library.topk(queries @ vectors.T, k)  # 16-bit scores are half the bytes.
+    return best, indices
 
 
 def _graph(library: Any, k: int, clouds: Array) -> Any:
@@ -64,6 +70,8 @@ class Job(NamedTuple):
     function: Callable[..., Any]
     k: int
     shapes: Sequence[tuple[int, ...]]
+    inexact: str = "–"  # How the results of plain JAX differ from ours.
+    ways: dict[str, rivals.Plain] = rivals.WAYS
 
     def arrays(self, dtype: str) -> list[Array]:
         """Those after the first are weights, scaled so that a product keeps its size."""
@@ -74,20 +82,25 @@ class Job(NamedTuple):
         return self.function(library, self.k, *arrays)
 
 
+_ROUNDED = "It ranks bfloat16 scores / TF32 products."
+_mask = partial(Job, inexact="Ties make it keep more than k.", ways=rivals.WAYS_TO_A_THRESHOLD)
+_sampler = partial(Job, inexact="Its sorts split tied logits.", ways=rivals.WAYS_TO_A_THRESHOLD)
 JOBS = {
-    "A training layer of 64 experts, both ways": Job(_training_layer, layer.K, layer.SHAPES),
-    "Sampling 64 requests, top-k and top-p": Job(_sampling, 50, [(64, _VOCABULARY)]),
-    "Sampling 64 requests, top-p alone": Job(_sampling, 0, [(64, _VOCABULARY)]),
-    "The last product and sampling, top-k and top-p": Job(
+    "A training layer of 64 experts, forward and backward": Job(
+        _training_layer, layer.K, layer.SHAPES
+    ),
+    "Sampling 64 requests, top-k and top-p": _sampler(_sampling, 50, [(64, _VOCABULARY)]),
+    "Sampling 64 requests, top-p alone": _sampler(_sampling, 0, [(64, _VOCABULARY)]),
+    "The last product and sampling, top-k and top-p": _sampler(
         _decoding, 50, [(64, 4096), (4096, _VOCABULARY)]
     ),
-    "A causal mask of 2048 in 8192 keys": Job(_attention_mask, 2048, [(8192, 8192)]),
-    "Pruning half of 59 million weights": Job(_pruning, 0, [(59_000, 1000)]),
-    "A sparse autoencoder of 32768 latents, both ways": Job(
-        _autoencoder, 32, [(4096, 768), (768, 32768), (32768, 768)]
+    "A causal mask of 2048 in 8192 keys": _mask(_attention_mask, 2048, [(8192, 8192)]),
+    "Pruning half of 59 million weights": _mask(_pruning, 0, [(59_000, 1000)]),
+    "A sparse autoencoder of 32768 latents, forward and backward": Job(
+        _autoencoder, 32, [(4096, 768), (768, 32768), (32768, 768)], _ROUNDED
     ),
     "Retrieving 100 of a million 768-wide vectors for 1024 queries": Job(
-        _retrieval, 100, [(1024, 768), (2**20, 768)]
+        _retrieval, 100, [(1024, 768), (2**20, 768)], _ROUNDED
     ),
     "The graphs of 16 clouds of 4096 points": Job(_graph, 20, [(16, 4096, 3)]),
 }
@@ -98,6 +111,7 @@ def measure() -> Iterator[dict[str, Any]]:
     for name, job in JOBS.items():
         for dtype in DTYPES:
             arrays = job.arrays(dtype)
-            plain, way = rivals.fastest(job.run, *arrays)
-            times = {PLAIN: plain, OURS: timing.of(partial(job.run, jax_topk), *arrays)}
-            yield {"case": name, "dtype": dtype, "times": times, "way": way}
+            by_way = rivals.times(job.run, *arrays, ways=job.ways)
+            plain, way = min((time.span, way) for way, time in by_way.items())
+            spans = {PLAIN: plain, OURS: timing.under_jit(partial(job.run, jax_topk), *arrays).span}
+            yield {"case": name, "dtype": dtype, "spans": spans, "way": way, "inexact": job.inexact}

@@ -1,6 +1,9 @@
 """The benchmark's tables, from its JSON."""
 
+import re
+
 from benchmarks import report
+from benchmarks.pages import ROOT
 from benchmarks.summary import BARE, OURS, PLAIN
 
 RUN = {"card": "A card", "versions": {"jax": "0.9.2"}, "copy_bandwidth": 4e12, "seed": 7}
@@ -35,8 +38,9 @@ def test_the_hunt_prints_the_worst_call_first():
 
 
 def test_whole_jobs_and_a_search_that_no_peer_can_hold():
-    job = {"case": "A job", "times": {OURS: 10.0, PLAIN: 9.0}, "way": "a sort"}
-    assert "| 9.0 / 9.0 | a sort / a sort | 10.0 / 10.0 | **0.90×** /" in tables(jobs=job)
+    job = {"case": "A job", "spans": {OURS: 10.0, PLAIN: 9.0}, "way": "a sort", "inexact": "Ties."}
+    row = "| 9.0 / 9.0 | a sort / a sort | 10.0 / 10.0 | **0.90×** / **0.90×** | Ties. |"
+    assert row in tables(jobs=job)
     searches = [{"case": "A", "times": {OURS: 4.0, BARE: 2.0, "flashlib": 8.0}}] * 2
     searches += [{"case": "B", "times": {OURS: 5.0}}] * 2
     text = report.markdown({**RUN, "search": searches})
@@ -45,9 +49,15 @@ def test_whole_jobs_and_a_search_that_no_peer_can_hold():
 
 def test_the_docs_leave_out_the_tables_that_only_a_maintainer_reads():
     points = [{"case": "A", "times": {"Direct": 1.0, "Exported": 2.0}}] * 2
-    results = {**RUN, "export": points, "plain": points}
+    searches = [{"case": "A", "times": {OURS: 4.0}}] * 2
+    results = {**RUN, "export": points, "plain": points, "search": searches}
     counts = [report.markdown(results, it).count("| A |") for it in (False, True)]
-    assert counts == [2, 1]
+    assert counts == [3, 1]
+
+
+def test_the_docs_have_the_tables_that_the_command_would_write():
+    titles = re.findall(r"^## (.*)", (ROOT / "docs" / "results.md").read_text(), re.MULTILINE)
+    assert tuple(titles) == report._IN_THE_DOCS
 
 
 def test_the_points_at_which_lax_top_k_fails_still_print():
