@@ -11,6 +11,7 @@ from typing import Any
 
 from benchmarks import grid, report
 from benchmarks.peers import flashinfer, native, quack, unsorted
+from jax_topk._plans import forcing
 
 SECTIONS = (
     "jobs",
@@ -37,6 +38,14 @@ SECTIONS = (
     "cliffs",
 )
 _HUNTED = 100
+
+
+def build_peers() -> None:
+    shapes = [*grid.SHAPES, *grid.random_shapes()]
+    quack.build((shape, dtype) for shape in shapes for dtype in grid.DTYPES)
+    flashinfer.build()
+    native.build("sglang_route", "sglang_route.cu", native.sglang_flags)
+    unsorted.build(shape for shapes in grid.INDEXERS.values() for shape in shapes)
 
 
 def measure(sections: Sequence[str], path: Path, seed: int = 0, calls: int = _HUNTED) -> None:
@@ -90,6 +99,7 @@ def measure(sections: Sequence[str], path: Path, seed: int = 0, calls: int = _HU
         "versions": {name: metadata.version(name) for name in ("jax", "torch")},
         "copy_bandwidth": points.copy_bandwidth(),
         "seed": seed,
+        "no_clusters": forcing.forced().skips_clusters,
     }
     path.parent.mkdir(parents=True, exist_ok=True)
     for section in sections:
@@ -104,7 +114,13 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the calls that `cliffs` draws")
     parser.add_argument("--calls", type=int, default=_HUNTED, help="how many it draws")
     parser.add_argument("--json", type=Path, default=Path("build/benchmark.json"))
-    parser.add_argument(
+    purpose = parser.add_mutually_exclusive_group()
+    purpose.add_argument(
+        "--no-clusters",
+        action="store_true",
+        help="plan our calls as for Ampere and Ada, which have none; the peers keep theirs",
+    )
+    purpose.add_argument(
         "--docs", action="store_true", help="also rewrite docs/results.md and the plot"
     )
     parser.add_argument(
@@ -114,13 +130,10 @@ def main() -> None:
     )
     options = parser.parse_args()
     if options.only != "report":
-        shapes = [*grid.SHAPES, *grid.random_shapes()]
-        quack.build((shape, dtype) for shape in shapes for dtype in grid.DTYPES)
-        flashinfer.build()
-        native.build("sglang_route", "sglang_route.cu", native.sglang_flags)
-        unsorted.build(shape for shapes in grid.INDEXERS.values() for shape in shapes)
+        build_peers()
     if options.only is None:
-        measure(options.sections, options.json, options.seed, options.calls)
+        with forcing.force(skips_clusters=options.no_clusters):
+            measure(options.sections, options.json, options.seed, options.calls)
     if options.only != "build":
         results = json.loads(options.json.read_text())
         print(report.markdown(results))

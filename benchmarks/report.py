@@ -349,6 +349,8 @@ def markdown(results: Results, for_docs: bool = False) -> str:
         "*Lead* is the fastest peer's time over ours, and losses are bold. "
         "[Performance](performance.md) has the method."
     )
+    if results.get("no_clusters"):
+        introduction += "\nOur calls were planned with no clusters."
     if for_docs:
         sections = [
             it for it in sections if it[0] not in ("off-grid", "export") and it[1] != "Backward"

@@ -194,7 +194,7 @@ def main() -> None:
         return
     built = manifest.load(DIRECTORY)
     report = []
-    target = Target(built, gpus.architectures(built, gpus.visible())[0])
+    target = Target.of(built, gpus.visible())[0]
     for problem, rows in options.problems:
         results = sweep(
             target, replace(problem, sorted=not options.unsorted), rows, options.backward

@@ -55,8 +55,7 @@ def explain(x: jax.ShapeDtypeStruct, k: int) -> None:
             print("forward: a copy, because there is nothing to rank")
             continue
         try:
-            built = manifest.installed()
-            target = Target(built, gpus.architectures(built, gpus.visible())[0])
+            target = Target.of(manifest.installed(), gpus.visible())[0]
             dtype = _plans.ranking_dtype(problem.dtype, max(x.dtype.itemsize, 2))
             plan = planner(replace(problem, dtype=dtype), target, rows)
         except NoKernel as reason:

@@ -45,20 +45,23 @@ class Launch(NamedTuple):
 
 def architectures(ctx: Any, first: Any) -> list[str]:
     """Those that a call on this operand may meet, or `NoKernel`. An export may meet any."""
-    built = manifest.installed()
-    if ctx.module_context.lowering_parameters.for_export:
-        return list(built.architectures)
-    return gpus.architectures(built, gpus.candidates(first.sharding.mesh))
+    return [target.arch for target in _targets(ctx, first)]
+
+
+def _targets(ctx: Any, first: Any) -> list[Target]:
+    """An export is not planned for the GPUs of the machine that makes it."""
+    for_export = ctx.module_context.lowering_parameters.for_export
+    return Target.of(
+        manifest.installed(), [] if for_export else gpus.candidates(first.sharding.mesh)
+    )
 
 
 def _variants(ctx: Any, planner: Callable[[Target, int], Plan], first: Any) -> dict[str, Plans]:
-    built = manifest.installed()
-    archs = architectures(ctx, first)
     devices = _partitioned_over(ctx.module_context)
     rows = math.prod(first.shape[:-1])
     most = _MOST_ROWS if jax.export.is_symbolic_dim(rows) else rows
     least = max(most // devices, 1)
-    return {arch: by_row_count(planner, Target(built, arch), least, most) for arch in archs}
+    return {it.arch: by_row_count(planner, it, least, most) for it in _targets(ctx, first)}
 
 
 def _partitioned_over(module: Any) -> int:

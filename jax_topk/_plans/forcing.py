@@ -25,6 +25,7 @@ class Forced:
     most_merged: int | None = None  # Winners of a lone row, past which XLA sorts them.
     period_written_bytes: int | None = None  # Between the backward's bursts of prefetches.
     router_tile: Kernel | None = None
+    skips_clusters: bool = False  # As on Ampere and Ada, which have none.
     skips_short_sampler: bool = False
     skips_sampler_list: bool = False
     refines_masses: bool = False

@@ -1,7 +1,7 @@
 """What a planner plans for: an architecture's limits and tuning data, and a range of row counts."""
 
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 from jax_topk._plans.forcing import forced
 from jax_topk._plans.problem import ceil_div, power_of_two
+from jax_topk._runtime import gpus
 from jax_topk._runtime.manifest import Manifest
 from jax_topk._runtime.program import ANY_ROWS, Plan, Plans
 
@@ -29,6 +30,15 @@ class Target:
     manifest: Manifest
     arch: str
     most_cluster: int = 16  # If the architecture has clusters at all.
+    own_multiprocessors: int | None = None  # Of the GPU at hand. By default, the tuning file's.
+
+    @classmethod
+    def of(cls, manifest: Manifest, devices: Sequence[Any]) -> list["Target"]:
+        """One for each architecture that serves these GPUs; with no GPU, for each that is built."""
+        return [
+            cls(manifest, arch, own_multiprocessors=gpus.multiprocessors(arch, devices))
+            for arch in gpus.architectures(manifest, devices)
+        ]
 
     @property
     def shared_bytes(self) -> int:
@@ -37,11 +47,11 @@ class Target:
 
     @property
     def has_clusters(self) -> bool:
-        return self.manifest.architectures[self.arch]["clusters"]
+        return self.manifest.architectures[self.arch]["clusters"] and not forced().skips_clusters
 
     @property
     def multiprocessors(self) -> int:
-        return _tuning(self.arch)["multiprocessors"]
+        return self.own_multiprocessors or _tuning(self.arch)["multiprocessors"]
 
     @property
     def rates(self) -> dict[str, float]:

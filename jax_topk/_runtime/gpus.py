@@ -59,6 +59,14 @@ def _architecture(gpu: Any) -> str | None:
     return None if capability in _TEGRA else f"sm_{capability.partition('.')[0]}0"
 
 
+def multiprocessors(arch: str, gpus: Sequence[Any]) -> int | None:
+    """The fewest on any of these GPUs of that architecture. With no such GPU, None.
+
+    A plan is right on any GPU, but one that is too wide for it takes a second wave.
+    """
+    return min((gpu.core_count for gpu in gpus if _architecture(gpu) == arch), default=None)
+
+
 def architectures(manifest: Manifest, gpus: Sequence[Any]) -> list[str]:
     """The built architectures that serve any of these GPUs; with no GPU to ask, all of them."""
     needed = {_architecture(gpu) for gpu in gpus}

@@ -93,7 +93,7 @@ def test_the_fallback_is_right_on_the_gpu(built):
 
 
 def card(capability, kind="A card"):
-    return SimpleNamespace(compute_capability=capability, device_kind=kind)
+    return SimpleNamespace(compute_capability=capability, device_kind=kind, core_count=100)
 
 
 @pytest.mark.parametrize(
