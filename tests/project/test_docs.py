@@ -58,17 +58,24 @@ def test_the_readme_repeats_the_summary_of_the_results():
     assert headline in " ".join(readme.split())
 
 
-def test_the_readme_repeats_the_whole_jobs_and_the_worst_cliff():
+def test_the_readme_quotes_the_whole_jobs_and_the_worst_cliff():
     readme, results = ((ROOT / page).read_text() for page in ("README.md", "docs/results.md"))
 
     def rows_after(text, start):
         table = re.search(rf"{start}.*?--- \|\n(.*?)\n\n", text, re.DOTALL)[1]
         return [row.strip("| ").split(" | ") for row in table.splitlines()]
 
-    jobs = [[row[0], row[-1]] for row in rows_after(results, "## Whole jobs")]
-    assert rows_after(readme, r"\| Whole job ") == jobs
+    readme = " ".join(readme.split())
+    leads = {row[0]: row[4] for row in rows_after(results, "## Whole jobs")}
+    quoted = {
+        "a training layer has a lead of": "A training layer of 64 experts, forward and backward",
+        "sampling with top-k and top-p has": "Sampling 64 requests, top-k and top-p",
+        "pruning has": "Pruning half of 59 million weights",
+    }
+    assert all(f"{words} {leads[job]}" in readme for words, job in quoted.items())
+    assert all(lead in readme for lead in leads.values() if "**" in lead), "a loss is left out"
     _, ours, beside, theirs, _ = rows_after(results, "## The cliff hunt")[0]
     count = re.search(r"Of (\d+) calls", results)[1]
     rival = "its neighbour" if beside.startswith("1%") else beside
-    worst = f"The worst took {float(ours) / float(theirs):.1f}× as long as {rival}"
-    assert f"{count} calls of all kinds and scales. {worst}" in " ".join(readme.split())
+    assert f"[{count} calls of all kinds and scales]" in readme
+    assert f"the worst took {float(ours) / float(theirs):.1f}× as long as {rival}" in readme
