@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import grid, report
-from benchmarks.peers import flashinfer, native, quack, unsorted
+from benchmarks.peers import cake, flashinfer, native, quack, unsorted
 from jax_topk._plans import forcing
 
 SECTIONS = (
@@ -44,6 +44,8 @@ def build_peers() -> None:
     shapes = [*grid.SHAPES, *grid.random_shapes()]
     quack.build((shape, dtype) for shape in shapes for dtype in grid.DTYPES)
     flashinfer.build()
+    ks = grid.CAPPED.values()
+    cake.build(grid.Shape(rows, grid.VOCABULARY, k) for rows in grid.SAMPLED_ROWS for k in ks)
     native.build("sglang_route", "sglang_route.cu", native.sglang_flags)
     unsorted.build(shape for shapes in grid.INDEXERS.values() for shape in shapes)
 

@@ -109,6 +109,10 @@ INDEXERS = {
     "random": indexer_shapes(),
 }
 
+VOCABULARY = 151936
+SAMPLED_ROWS = 1, 64, 256
+CAPPED = {"with top-k": 100, "top-k 50": 50}  # The sampler's requests with a top-k, and its bound.
+
 _DEEPSEEK_V2: dict[str, Any] = {"normalize": False, "groups": 8, "kept_groups": 3, "group_top": 1}
 _BIASED: dict[str, Any] = {"score": "sigmoid", "bias": True, "scale": 2.5}
 MODELS: dict[str, tuple[int, dict[str, Any]]] = {  # The experts, and the arguments of `route`.

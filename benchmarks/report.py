@@ -12,7 +12,6 @@ from benchmarks.summary import (
     PLAIN,
     SEARCH_PEERS,
     STREAMING,
-    UNSORTED_PEERS,
     Point,
     Results,
     efficiency,
@@ -157,7 +156,19 @@ def _samplers(points: Sequence[Point]) -> str:
         ]
         for p in points
     ]
-    return _table(["Rows", *kinds, "FlashInfer, top-p", "Bare `topk(x, 50)`", "Lead"], rows)
+    table = _table(["Rows", *kinds, "FlashInfer, top-p", "Bare `topk(x, 50)`", "Lead"], rows)
+    return f"{table}\n\n{_against_cake(points)}"
+
+
+def _against_cake(points: Sequence[Point]) -> str:
+    """It takes probabilities, so on logits it needs a softmax first."""
+    rows = []
+    for point in points:
+        for request, alone in point["cake_sampling"].items():
+            ours, whole = point["sample"][request]["summed"], point["softmax"] + alone
+            times = map(_micros, (ours, alone, whole))
+            rows.append([point["rows"], request, *times, _ratio(whole / ours)])
+    return _table(["Rows", "Request", OURS, "`cake_sampling`", "With a softmax", "Lead"], rows)
 
 
 def _scaling(results: Results) -> str:
@@ -226,9 +237,10 @@ def _indexers(points: Sequence[Point]) -> str:
         ours = point["forward"][OURS]
         return _micros(ours["span"] if len(ours["parts"]) > 1 else None)
 
+    peers = sorted({name for point in points for name in point["forward"]} - {OURS})
     columns: dict[str, Callable[[Point], str]] = {
-        **{name: (lambda p, name=name: _micros(time(p, name))) for name in (OURS, *UNSORTED_PEERS)},
-        "Lead": lambda p: _ratio(lead(p, peers=UNSORTED_PEERS)),
+        **{name: (lambda p, name=name: _micros(time(p, name))) for name in (OURS, *peers)},
+        "Lead": lambda p: _ratio(lead(p, peers=peers)),
         "Our first start to last end, if several launches": span,
     }
     rows = [

@@ -9,19 +9,19 @@ from jax import Array
 
 import jax_topk
 from benchmarks import routers, samplers, timing, workloads
-from benchmarks.grid import DTYPES
+from benchmarks.grid import DTYPES, SAMPLED_ROWS, VOCABULARY
 
 _MODEL = "DeepSeek-V3"
 
 
 def log_probabilities() -> Iterator[dict[str, Any]]:
     sample = jax.jit(partial(jax_topk.sample, implementation="cuda"), static_argnames="logprobs")
-    for rows in samplers.ROWS:
+    for rows in SAMPLED_ROWS:
         keys = jax.random.split(jax.random.key(0), rows)
         for name in ("top-p", "with top-k"):
             spread, settings = samplers.requests(rows)[name]
             for dtype in DTYPES:
-                logits = spread * workloads.normal(rows, samplers.VOCABULARY, dtype)
+                logits = spread * workloads.normal(rows, VOCABULARY, dtype)
                 arrays = jax.block_until_ready((keys, logits))
                 call = partial(sample, *arrays, **jax.device_put(settings._asdict()))
                 times = {
@@ -29,7 +29,7 @@ def log_probabilities() -> Iterator[dict[str, Any]]:
                     for logprobs in (False, True)
                 }
                 yield {
-                    "case": f"{rows} × {samplers.VOCABULARY}, {name}",
+                    "case": f"{rows} × {VOCABULARY}, {name}",
                     "dtype": dtype,
                     "times": times,
                 }

@@ -12,12 +12,11 @@ from jax import Array
 
 import jax_topk
 from benchmarks import timing, workloads
-from benchmarks.peers import native
+from benchmarks.grid import CAPPED, SAMPLED_ROWS, VOCABULARY, Shape
+from benchmarks.peers import cake, native
 from jax_topk._reference.oracle import sampler as sampler_oracle
 from jax_topk._reference.plain.sampler import Settings
 
-VOCABULARY = 151936
-ROWS = 1, 64, 256
 _WORKSPACE_BYTES = 1 << 20
 _CHECKED_ROWS = 3
 
@@ -31,11 +30,12 @@ def requests(rows: int) -> dict[str, tuple[float, Settings]]:
     """The logits' spread, and the settings."""
     ones = np.ones(rows, np.float32)
     row = np.arange(rows)
-    k = np.random.default_rng(0).integers(20, 101, rows, np.int32)
+    k = np.random.default_rng(0).integers(20, CAPPED["with top-k"] + 1, rows, np.int32)
     uncapped = Settings(ones, 0 * k, 0.9 * ones, 0 * ones)
     return {
         "top-p": (3, uncapped),
         "with top-k": (3, uncapped._replace(top_k=k)),
+        "top-k 50": (3, uncapped._replace(top_k=np.full_like(k, CAPPED["top-k 50"]))),
         "mixed": (
             3,
             uncapped._replace(temperature=ones * (row % 3 != 2), top_k=k * (row % 3 == 1)),
@@ -54,40 +54,67 @@ def _ours(rows: int, spread: float, settings: Settings) -> timing.Time:
     return timing.measure(partial(ours, keys, logits, given))
 
 
-def _flashinfer(logits: Array) -> float:
-    """The faster of its softmax and torch's, then its sampler, with a new seed for each call."""
+def _softmax(logits: Array) -> tuple[Any, float]:
+    """Probabilities for FlashInfer's samplers, and the faster of its own softmax and torch's."""
     x = torch.from_dlpack(logits)
-    rows, n = logits.shape
-    seeds = itertools.count(1)
     probabilities = x.clone()
-    top_p = x.new_full((rows,), 0.9)
     workspace = x.new_zeros(_WORKSPACE_BYTES // 4)
-    tokens, valid = (x.new_zeros(rows, dtype=kind) for kind in (torch.int32, torch.bool))
-    bind = partial(native.bind, "flashinfer_sample")
+    arguments = x, probabilities, workspace, _WORKSPACE_BYTES, *logits.shape
 
     def torch_softmax() -> None:
         x.softmax(-1)
         torch.cuda.synchronize()
 
-    def draw() -> None:
-        bind("TopP", probabilities, top_p, tokens, valid, rows, n, next(seeds))()
+    calls = torch_softmax, native.bind("flashinfer_sample", "Softmax", *arguments)
+    return probabilities, min(timing.measure(it).summed for it in calls)
 
-    softmax = bind("Softmax", x, probabilities, workspace, _WORKSPACE_BYTES, rows, n)
-    time = min(timing.measure(it).summed for it in (torch_softmax, softmax))
-    time += timing.measure(draw).summed
-    cuts = torch.from_dlpack(jax_topk.threshold(logits, top_p=0.901).block_until_ready())
-    if not (x.gather(1, tokens[:, None].long())[:, 0] >= cuts).all():
-        raise RuntimeError("FlashInfer drew from outside the nucleus")
+
+def _check_drawn(peer: str, logits: Array, tokens: Any, top_k: Any = None) -> None:
+    """The nucleus is a little wider than the peer's, to allow for its rounding."""
+    cuts = np.asarray(jax_topk.threshold(logits, top_k=top_k, top_p=0.901))
+    drawn = tokens.cpu().numpy()
+    in_row = ((drawn >= 0) & (drawn < logits.shape[1])).all()
+    if not in_row or not (np.asarray(logits)[np.arange(len(drawn)), drawn] >= cuts).all():
+        raise RuntimeError(f"{peer} drew from outside the nucleus")
+
+
+def _flashinfer(logits: Array, probabilities: Any) -> float:
+    """Its top-p sampler, with a new seed for each call."""
+    rows, n = logits.shape
+    seeds = itertools.count(1)
+    top_p = probabilities.new_full((rows,), 0.9)
+    tokens, valid = (top_p.new_zeros(rows, dtype=kind) for kind in (torch.int32, torch.bool))
+
+    def draw() -> None:
+        tensors = probabilities, top_p, tokens, valid
+        native.bind("flashinfer_sample", "TopP", *tensors, rows, n, next(seeds))()
+
+    time = timing.measure(draw).summed
+    _check_drawn("FlashInfer", logits, tokens)
     return time
+
+
+def _cake(logits: Array, probabilities: Any, request: str) -> float:
+    rows, n = logits.shape
+    _, settings = requests(rows)[request]
+    top_k, top_p = (torch.tensor(it, device="cuda") for it in (settings.top_k, settings.top_p))
+    tokens = torch.full_like(top_k, -1)
+    draw = cake.bind(Shape(rows, n, CAPPED[request]), probabilities, top_k, top_p, tokens)
+    draw()
+    _check_drawn("cake_sampling", logits, tokens, settings.top_k)
+    return timing.measure(draw).summed
 
 
 def measure() -> Iterator[dict[str, Any]]:
     topk = jax.jit(partial(jax_topk.topk, k=50, implementation="cuda"))
-    for rows in ROWS:
+    for rows in SAMPLED_ROWS:
         logits = jax.block_until_ready(3 * workloads.normal(rows, VOCABULARY, "float32"))
+        probabilities, softmax = _softmax(logits)
         yield {
             "rows": rows,
             "sample": {name: _ours(rows, *it)._asdict() for name, it in requests(rows).items()},
-            "FlashInfer": _flashinfer(logits),
+            "softmax": softmax,
+            "FlashInfer": softmax + _flashinfer(logits, probabilities),
+            "cake_sampling": {name: _cake(logits, probabilities, name) for name in CAPPED},
             "topk": timing.measure(partial(topk, logits)).summed,
         }

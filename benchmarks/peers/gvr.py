@@ -48,14 +48,8 @@ def _export(shapes: Iterable[Shape], folder: Path) -> list[Path]:
 
 def build(shapes: Iterable[Shape]) -> None:
     def flags(folder: str) -> list[Any]:
-        runtime = "nvidia_cutlass_dsl/cu12/lib/libcuda_dialect_runtime_static.a"
-        objects = _export((it for it in shapes if it.k in (512, 1024, 2048)), Path(folder))
-        return [
-            "-std=c++17",
-            *objects,
-            native.installed("nvidia-cutlass-dsl", runtime),
-            *native.tvm_flags(),
-        ]
+        served = (it for it in shapes if it.k in (512, 1024, 2048))
+        return native.dsl_flags(_export(served, Path(folder)))
 
     with tempfile.TemporaryDirectory() as folder:
         native.build("gvr", "gvr.cu", partial(flags, folder))

@@ -42,6 +42,12 @@ def tvm_flags() -> list[str]:
     return [f"-I{package}/include", f"-L{DIRECTORY}", "-ltvm_ffi", "-Xlinker", "-rpath=$ORIGIN"]
 
 
+def dsl_flags(objects: Sequence[Path]) -> list[Any]:
+    """Links in kernels that the CuTe DSL has exported, so that they run without the DSL."""
+    runtime = "nvidia_cutlass_dsl/cu12/lib/libcuda_dialect_runtime_static.a"
+    return ["-std=c++17", *objects, installed("nvidia-cutlass-dsl", runtime), *tvm_flags()]
+
+
 def sglang_flags() -> list[str]:
     jit = installed("sglang", "sglang/kernels/jit")
     return ["-std=c++20", "-DSGL_CUDA_ARCH=900", f"-I{jit}/include", f"-I{jit}/csrc", *tvm_flags()]

@@ -1,10 +1,10 @@
-"""The libraries that select indices in any order: SGLang, DeepSelect, GVR and CUB."""
+"""The libraries that select indices in any order: SGLang, DeepSelect, GVR, CUB and FlashInfer."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from benchmarks.grid import Shape
-from benchmarks.peers import gvr, native
+from benchmarks.peers import gvr, native, sampled
 
 _SGLANG = ["-DSGL_TOPK_MODE=1", "-DSGL_TOPK_V2_MAX_C16_OCC1=6"]  # Exact mode, and an H200's limit.
 # The bytes per element and the largest k of each variant in deepselect.cu.
@@ -27,6 +27,7 @@ def build(shapes: Iterable[Shape]) -> None:
     native.build("deepselect", "deepselect.cu", _deepselect_flags)
     native.build("cub", "cub.cu", native.flashinfer_flags)
     gvr.build(shapes)
+    sampled.build()
 
 
 def variants(shape: Shape, x: Any, indices: Any) -> Iterator[tuple[str, Callable[[], None]]]:
@@ -51,6 +52,8 @@ def variants(shape: Shape, x: Any, indices: Any) -> Iterator[tuple[str, Callable
         yield "SGLang", native.bind("sglang_short", "Select", x, indices, lengths, zeros, *shape)
     if call := gvr.bind(shape, x, indices, lengths):
         yield "GVR", call
+    if call := sampled.bind(shape, x, indices, lengths, zeros):
+        yield "FlashInfer sampled", call
     for variant, (element_bytes, most_k) in enumerate(_DEEPSELECT):
         if size == element_bytes and k <= most_k:
             yield (

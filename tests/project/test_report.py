@@ -65,3 +65,17 @@ def test_magnitudes_and_integers_are_shown_over_the_floats():
     wide = {**times, "int32": 12.0, "uint32": 13.0}
     text = report.markdown({**RUN, "orders": [{"case": "A", "times": it} for it in (times, wide)]})
     assert "| A | 10.0 / 10.0 | 1.10 / 1.10 | – / 1.20 | – / 1.30 |" in text
+
+
+def test_every_peer_that_ran_counts_for_unsorted_indices():
+    times = {OURS: 10.0, "CUB": 30.0, "FlashInfer sampled": 9.0}
+    forward = {name: {"summed": it, "parts": []} for name, it in times.items()}
+    text = tables(indexers={"family": "prefill", "shape": [4, 8, 2], "forward": forward})
+    assert "| 30.0 / 30.0 | 9.0 / 9.0 | **0.90×** / **0.90×** |" in text
+
+
+def test_a_sampler_of_probabilities_is_shown_with_and_without_a_softmax():
+    ours = {"top-p": {"summed": 20.0}, "top-k 50": {"summed": 10.0}}
+    peers = {"softmax": 7.0, "FlashInfer": 40.0, "cake_sampling": {"top-k 50": 8.0}, "topk": 5.0}
+    text = tables(samplers={"rows": 64, "sample": ours, **peers})
+    assert "| 64 | top-k 50 | 10.0 | 8.0 | 15.0 | 1.50× |" in text
