@@ -83,6 +83,7 @@ def build_map(
             _do(f"{name} {target}, $1;", draft, value)
 
     View(draft, WORD)[lane_index()] = Int32(0)
+    View(target, WORD)[lane_index()] = Int32(0)  # Publishing exchanges it, which reads it.
     sync_warp()
     with when(lane_index() == 0):
         replace("global_address", matrix)
