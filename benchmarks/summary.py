@@ -16,7 +16,7 @@ PEERS = {
     "forward": ("lax.top_k", "lax unstable", "torch", "QuACK", "FlashInfer", "FlashInfer unsorted"),
     "backward": ("XLA", "QuACK"),
 }
-UNSORTED_PEERS = ("SGLang", "DeepSelect", "GVR", "CUB")
+UNSORTED_PEERS = ("SGLang", "DeepSelect", "GVR", "CUB", "FlashInfer sampled")
 _LIBRARIES = {  # Each with the names that it is timed under.
     "QuACK": ["QuACK"],
     "FlashInfer": ["FlashInfer", "FlashInfer unsorted"],
@@ -91,7 +91,7 @@ def jobs(results: Results) -> list[Job]:
             "our own `topk` and XLA",
             leads("steps", peers=["topk"]),
         ),
-        unsorted("12 tuned shapes", random=False),
+        unsorted("13 tuned shapes", random=False),
         unsorted("8 random shapes", random=True),
         Job("Top-p sampling", "3 batch sizes", "FlashInfer", sampling),
         Job("Sorted top-k", "26 tuned shapes", ran("grid"), leads("grid")),

@@ -21,7 +21,7 @@ _SIZE_POINTER = ctypes.POINTER(ctypes.c_size_t)
 class Time(NamedTuple):
     """Medians, in microseconds."""
 
-    summed: float  # The kernels, copies and fills of one call, added up.
+    summed: float  # The kernels, copies and fills of one call, added up. An overlap counts once.
     span: float  # From the first start to the last end.
     parts: list[tuple[str, float]]
 
@@ -102,6 +102,15 @@ def _record(call: Callable[[], Any], count: int) -> list[list[tuple[int, int, st
     return [records[i : i + each] for i in range(0, len(records), each)]
 
 
+def _busy(records: list[tuple[int, int, str]]) -> int:
+    """For how long any of them runs. A dependent launch can start before the last one ends."""
+    total = latest = 0
+    for start, end, _ in records:
+        total += max(end - max(start, latest), 0)
+        latest = max(latest, end)
+    return total
+
+
 def measure(call: Callable[[], Any], repeats: int = 21) -> Time:
     """`call` returns JAX arrays, or else waits for its own work. Slow calls repeat less often."""
     (warm_up,) = _record(call, 1)
@@ -112,7 +121,7 @@ def measure(call: Callable[[], Any], repeats: int = 21) -> Time:
         return round(statistics.median(map(length, items)) / 1000, 2)
 
     return Time(
-        median(lambda records: sum(end - start for start, end, _ in records)),
+        median(_busy),
         median(lambda records: max(end for _, end, _ in records) - records[0][0]),
         [(same[0][2], median(lambda it: it[1] - it[0], same)) for same in zip(*calls, strict=True)],
     )
