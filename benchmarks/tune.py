@@ -20,7 +20,7 @@ from benchmarks import timing, workloads
 from jax_topk import _plans
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._ops.operation import Operation
-from jax_topk._plans import Problem, backward, long, radix, short, sort
+from jax_topk._plans import Problem, backward, long, radix, short, sift, sort
 from jax_topk._plans.target import Target
 from jax_topk._runtime import gpus, manifest
 from jax_topk._runtime.custom_call import Column
@@ -34,6 +34,7 @@ from kernels.topk.short import ShortSpec, configurations
 
 DIRECTORY = cache.CACHE.parent / "tuning"
 _THREADS = (64, 128, 256, 512, 1024)
+_AS_SHIPPED = "sort", "sift", "sift_block", "radix_striped", "giant"  # Kinds with no candidates.
 
 Plans = Iterator[tuple[dict[str, Any], Plan]]  # Each with the settings that gave it.
 
@@ -70,9 +71,9 @@ def candidate_specs(problem: Problem, breadth: int) -> list[Spec]:
     bits = problem.bits
     return [
         *short_candidates(problem, breadth),
-        *(LongSpec(bits, threads) for threads in _THREADS),
+        *(LongSpec(bits, threads) for threads in (32, *_THREADS)),
         MaximaSpec(bits, 256, 4),
-        *(it for it in catalog.declared() if it.kind == "sort" and it.bits == bits),
+        *(it for it in catalog.declared() if it.kind in _AS_SHIPPED and it.bits == bits),
         *(RadixSpec(bits, threads) for threads in _THREADS),
         *(BackwardSpec(bits, *size) for size in itertools.product(_THREADS[1:4], (1, 2, 4, 8, 16))),
     ]
@@ -91,24 +92,26 @@ def forward_plans(target: Target, problem: Problem, rows: int) -> Plans:
     found = (target.manifest.find(kind, problem.bits) for kind in ("short", "sieve"))
     for kernel in itertools.chain(*found):
         widest = max(2 * problem.k - 1, kernel["lanes"])
-        if problem.n <= kernel["n"] < 2 * problem.n + 8 and problem.k <= kernel["k"] <= widest:
+        is_near = kernel["n"] < 2 * problem.n + 8 and problem.k <= kernel["k"] <= widest
+        if is_near and short.holds(kernel, problem.n):
             yield {field: kernel[field] for field in fields}, short.with_kernel(problem, kernel)
     if problem.n <= 512:  # The planner gives these to no other family.
         return
-    others = (
-        {"radix": radix, "sort": sort} if problem.n <= _plans.MOST_IN_BLOCK else {"radix": radix}
-    )
-    for name, family in others.items():
-        if plan := family.plan(problem, target, rows):
+    others = {"radix": sort.after(radix.plan), "sift": sort.after(sift.plan), "sort": sort.plan}
+    for name, planner in others.items():
+        if plan := planner(problem, target, rows):
             yield {"try": [name]}, plan
     splits = (False, True) if rows <= 2048 and problem.n > 8192 else (False,)
+    clusters = (1, 2, 4, 8, 16) if rows <= target.multiprocessors else (1,)
     for kernel in target.manifest.find("long", problem.bits):
-        for rest in itertools.product((0.5, 2.0, 8.0, 32.0), splits, (1.4, 2.0)):
+        for rest in itertools.product((0.5, 2.0, 8.0, 32.0), splits, clusters, (1.4, 2.0)):
             settings = long.Settings(kernel["threads"], *rest)
             yield asdict(settings), long.with_settings(problem, target, settings)
 
 
 def unsorted_plans(target: Target, problem: Problem, rows: int) -> Plans:
+    if plan := sift.plan(problem, target, rows):
+        yield {"try": ["sift"]}, plan
     for fields in itertools.product(_THREADS, (1, 2, 4, 8, 16), (2048, 4096, 8192, 32768)):
         settings = radix.Settings(*fields)
         yield asdict(settings), radix.with_settings(problem, target, settings)

@@ -77,14 +77,17 @@ def _check_nearest(count: int, n: int, d: int, k: int, dtype: str) -> None:
 
 _GIANT = 2**22 + 3
 _SHAPES = (301, 256, 8), (37, 1001, 100), (140, 9001, 600), (5, 1500, 1500), (9, 9001, 20)
+_LONG_SHAPES = (2, 151936, 50), (3, 70001, 5000), (1, 600001, 50), (1, 600001, 30000)
 _CASES: dict[str, Callable[[str], None]] = {
     **{
         f"topk of {rows} x {n} with k = {k}": partial(_check_topk, rows, n, k)
-        for rows, n, k in (*_SHAPES, (2, 151936, 50), (3, 70001, 5000))
+        for rows, n, k in (*_SHAPES, *_LONG_SHAPES)
     },
     "topk with lengths": _check_lengths,
     "topk_mask of short rows": partial(_check_mask, 67, 200),
-    "topk_mask of long rows": partial(_check_mask, 5, 20011),
+    "topk_mask of rows in shared memory": partial(_check_mask, 5, 9001),
+    "topk_mask of long rows": partial(_check_mask, 5, 30011),
+    "topk_mask of a very long row": partial(_check_mask, 1, 600001),
     "topk_mask of a giant row": partial(_check_mask, 1, _GIANT),
     "route of 16 tokens": partial(_check_router, _BIASED, 16),
     "route of 4099 tokens": partial(_check_router, _BIASED, 4099),

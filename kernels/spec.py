@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, astuple, dataclass
 from typing import Any, ClassVar
 
+from kernels.toolchain.architectures import ARCHITECTURES
+
 FLOATS = {"float32": 32, "bfloat16": 16, "float16": 16}  # Floats of one width share kernels.
 
 
@@ -15,6 +17,7 @@ class Spec:
     source: ClassVar[str]  # Its `Kernel`, as "module:class".
     # If set, only this architecture has the kernel, which may then use all of its instructions.
     only_for: ClassVar[str | None] = None
+    needs_clusters: ClassVar[bool] = False
     bits: int
 
     @classmethod
@@ -36,7 +39,8 @@ class Spec:
 
     def among(self, archs: Iterable[str]) -> list[str]:
         """The architectures that have this kernel."""
-        return [arch for arch in archs if self.only_for in (None, arch)]
+        able = (it for it in archs if ARCHITECTURES[it].clusters or not self.needs_clusters)
+        return [arch for arch in able if self.only_for in (None, arch)]
 
     def flaw(self) -> str | None:
         """Why this configuration cannot be built, if it cannot."""

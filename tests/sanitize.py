@@ -12,7 +12,6 @@ from functools import partial
 import jax
 
 import jax_topk
-from jax_topk._plans.nearest.method import WGMMA
 from jax_topk._reference import oracle
 from jax_topk._reference.oracle import nearest as nearest_oracle
 from tests.support import inputs, planning, points, routers, samplers
@@ -42,6 +41,9 @@ PROBLEMS = [  # (rows, N, k): whole, aligned and unaligned tiles, and each kind 
     (67, 61, 12),
     (17, 4001, 300),
     (17, 4001, 60),
+    (3, 50257, 50),
+    (600, 10001, 700),
+    (2200, 6803, 4),
 ]
 RANGED = [
     (70, 5, 2),
@@ -52,9 +54,11 @@ RANGED = [
     (3, 70001, 50),
 ]
 UNSORTED = [(16, 40001, 700), (3, 140001, 2048), (140, 5003, 200), (1, 2**20 + 3, 40000)]
+UNSORTED += [(531, 301, 100), (19, 2001, 700), (16, 9001, 3000)]
 # Lanes, a warp, a block in registers and on the row, and clusters.
 SAMPLERS = [(67, 13), (16, 301), (16, 3001), (48, 20011), (6, 140001)]
 MASKS = [(301, 13), (67, 250), (19, 2048), (16, 9001), (3, 140001)]
+MAGNITUDES = [(70, 251, 8), (17, 2001, 100), (16, 9001, 50), (3, 70001, 5000)]
 ROUTERS = [  # (tokens, experts, arguments): warps and tiles, fits and not, and both gradients.
     (9, 256, {"score": "sigmoid", "groups": 8, "kept_groups": 4}),
     (9, 45, {"score": "sqrt_softplus", "groups": 3, "kept_groups": 2}),
@@ -94,6 +98,21 @@ def in_ranges(ordered, whole, rows, n, k, dtype):
     oracle.check_ranges(x, k, result if ordered else oracle.in_order(x, result), starts, lengths)
 
 
+def by_magnitude(rows, n, k, dtype):
+    x = inputs.rows(rows, n, dtype)
+    result = jax_topk.topk(x, k, magnitude=True, implementation="cuda")
+    oracle.check_forward(x, k, result, magnitude=True)
+
+
+def in_stripes(rows, n, k, dtype):
+    """The rows include trends, which no one block has room to list."""
+    x, radix = inputs.rows(rows, n, dtype), {"try": ["radix"]}
+    rules = {"unsorted": radix, "mask": radix, "radix": {"threads": 512, "cluster": 4}}
+    with planning.forced(rules=rules, list_room=2250, most_spread_rows=0):
+        in_ranges(False, True, rows, n, k, dtype)
+        oracle.check_mask(x, k, jax_topk.topk_mask(x, k, implementation="cuda"))
+
+
 def sampler(rows, n, dtype):
     samplers.check(inputs.rows(rows, n, dtype), samplers.settings(rows, n), "cuda")
 
@@ -119,14 +138,8 @@ def search(length, name, count, d, k, dtype):
 
 
 def searches(tool):
-    """In two chunks, but for initcheck, which has two false reports.
-
-    It takes the counter of XLA's loop over the chunks for unwritten. It also takes the publishing
-    of a tensor map for a read, since that is an atomic exchange whose result is dropped.
-    """
-    if tool == "initcheck":
-        return [(search, 2001, *it) for it in SEARCHES if it[0] not in WGMMA]
-    return [(search, 1008, *it) for it in SEARCHES]
+    """In two chunks, but for initcheck, which takes the counter of XLA's loop for unwritten."""
+    return [(search, 2001 if tool == "initcheck" else 1008, *it) for it in SEARCHES]
 
 
 def on_the_whole_gpu(case, *arguments):
@@ -148,6 +161,8 @@ def cases(tool):
         *((sorted_both_ways, i, *it) for i, it in enumerate(PROBLEMS)),
         *((in_ranges, True, False, *it) for it in RANGED),
         *((in_ranges, False, whole, *it) for it in UNSORTED for whole in (False, True)),
+        *((by_magnitude, *it) for it in MAGNITUDES),
+        (in_stripes, 16, 70001, 3000),
         *((sampler, *it) for it in SAMPLERS),
         *((mask, *it) for it in MASKS),
         *((router, *it) for it in ROUTERS),

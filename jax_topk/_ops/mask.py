@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_topk import _bits, _plans
+from jax_topk import _plans
 from jax_topk._ops import sharding
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._ops.operation import Arrays, Launch, Operation
-from jax_topk._plans import FLOATS, Problem
+from jax_topk._ops.ranking import Ranking
+from jax_topk._plans import Problem
 from jax_topk._reference.plain import masks
 from jax_topk._runtime.custom_call import Column
 
@@ -46,11 +47,9 @@ def _on_kernels(
     _plans.check_fixed(n, 1)
     if n <= masks.MOST_COMPARED or options.k in (0, n):
         return _plainly(options, "cuda", x, ks, **given)
-    ranked = x if x.dtype.name in FLOATS else _bits.encode(x)
-    if options.magnitude:
-        ranked = _bits.encode_magnitude(x)
+    ranking = Ranking.of(x, options.magnitude)
     problem = Problem(
-        _plans.ranking_dtype(x.dtype.name, ranked.dtype.itemsize),
+        ranking.dtype,
         n,
         options.k or n // _GUESSED_SHARE,
         smallest=options.smallest,
@@ -58,10 +57,11 @@ def _on_kernels(
         ranges=tuple(given),
         mask=True,
         has_ks=ks is not None,
+        order=ranking.order,
     )
     planner = partial(_plans.mask_thresholds, problem)
     result = Column("thresholds", 2, jnp.int32)
-    (thresholds,) = launch(planner, [result], x=ranked, ks=ks, **given)
+    (thresholds,) = launch(planner, [result], x=ranking.array, ks=ks, **given)
     key, last_tie = thresholds[..., :1], thresholds[..., 1:]
     return [masks.Rows.of(x, options.smallest, options.magnitude, **given).up_to(key, last_tie)]
 

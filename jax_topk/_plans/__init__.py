@@ -2,18 +2,23 @@
 
 import jax
 
-from jax_topk._plans import backward, long, radix, short, sort
+from jax_topk._plans import backward, long, radix, short, sift, sort
 from jax_topk._plans.problem import FLOATS as FLOATS
 from jax_topk._plans.problem import MOST_IN_BLOCK as MOST_IN_BLOCK
 from jax_topk._plans.problem import Problem as Problem
-from jax_topk._plans.problem import power_of_two
 from jax_topk._plans.sort import SPARES as SPARES
 from jax_topk._plans.target import Target
 from jax_topk._runtime.manifest import NoKernel
 from jax_topk._runtime.program import Plan
 
 MOST_K = 2**31 - 1
-_FORWARD_FAMILIES = {"short": short, "long": long, "radix": radix, "sort": sort}
+_FORWARD_FAMILIES = {
+    "short": short.plan,
+    "long": long.plan,
+    "sort": sort.plan,
+    "sift": sort.after(sift.plan),
+    "radix": sort.after(radix.plan),
+}
 
 
 def _no_kernel_for(dtype: str) -> NoKernel:
@@ -47,19 +52,21 @@ def select(problem: Problem, target: Target, rows: int) -> Plan:
     Past `MOST_IN_BLOCK` winners, there is no softmax, and an order needs the `SPARES` too.
     """
     _check_supported(problem)
+    return _first_plan("sorted" if problem.sorted else "unsorted", problem, target, rows)
+
+
+def _first_plan(table: str, problem: Problem, target: Target, rows: int) -> Plan:
     shape = rows, problem.row_bytes, problem.k
-    more = {"n": problem.n, "bits": problem.bits, "n_per_k": power_of_two(problem.n) // problem.k}
-    preferred = target.settings("sorted" if problem.sorted else "unsorted", *shape, **more)["try"]
-    plans = (_FORWARD_FAMILIES[name].plan(problem, target, rows) for name in preferred)
+    more = {"n": problem.n, "bits": problem.bits, "n_per_k": problem.n // problem.k}
+    preferred = target.settings(table, *shape, **more)["try"]
+    plans = (_FORWARD_FAMILIES[name](problem, target, rows) for name in preferred)
     return next(filter(None, plans))
 
 
 def mask_thresholds(problem: Problem, target: Target, rows: int) -> Plan:
     """The buffers are `x`, the problem's `ranges`, any `ks`, and `thresholds`."""
     _check_supported(problem)
-    plan = short.mask_thresholds(problem, target) or radix.plan(problem, target, rows)
-    assert plan
-    return plan
+    return _first_plan("mask", problem, target, rows)
 
 
 def scatter(problem: Problem, target: Target, rows: int) -> Plan:

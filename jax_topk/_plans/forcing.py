@@ -20,6 +20,7 @@ class Forced:
     least_partition: int | None = None  # Elements per block, where several have one row.
     most_spread_rows: int | None = None  # Calls of up to so many rows, and no others, are spread.
     list_capacity: int | None = None  # Of each partition of a spread row.
+    list_room: int | None = None  # The longest list that fits in a block of radix select.
     probe_bits: int | None = None  # Of a spread row.
     most_groups: int | None = None  # First maxima of a long row's block.
     most_merged: int | None = None  # Winners of a lone row, past which XLA sorts them.

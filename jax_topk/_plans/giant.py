@@ -1,6 +1,5 @@
 """Plans for kernels/topk/radix/giant.py, which spreads a few long rows over the whole GPU."""
 
-import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +16,8 @@ _BLOCKS_PER_SM = 4
 _PROBE_BITS = 13, 14, 15, 16  # A larger probe takes longer, and narrows the bracket.
 # Of the lists' capacity that the bracket should fill, since partitions differ.
 _LIST_FRACTION = 0.8
+_TREND = 16  # A trend in the row gives some partitions this many times their share of the bracket.
+_NEARLY = 1.3  # A probe is large enough if the largest would shorten the lists no more than this.
 
 
 class Work(NamedTuple):
@@ -102,9 +103,11 @@ class Spread:
     def bracket(self, may_be_open: bool) -> tuple[bool, int]:
         """Whether it is open, so that the lists hold the winners too, and its probe's bits."""
         sizes = [bits] if (bits := forced().probe_bits) else _PROBE_BITS
-        choices = list(itertools.product((True, False) if may_be_open else (False,), sizes))
         room = _LIST_FRACTION * self.partitions * self.capacity
-        return next((it for it in choices if self._listed(*it) <= room), choices[-1])
+        is_open = may_be_open and self._listed(True, sizes[-1]) <= room
+        shortest = self._listed(is_open, sizes[-1])
+        enough = max(min(_NEARLY * shortest, room), room / _TREND, shortest)
+        return is_open, next(it for it in sizes if self._listed(is_open, it) <= enough)
 
     def select(self, for_sampler: bool = False) -> list[Launch]:
         """The launches that leave the k-th key in the workspace."""

@@ -21,6 +21,7 @@ class Settings:
     threads: int
     balance: float  # Groups hold about sqrt(balance * N / k): fewer maxima, more to read again.
     split: bool = False  # Whether a first launch spreads each row over many blocks.
+    cluster: int = 1  # Or else, the most blocks that take each row's first maxima.
     headroom: float = 2.0  # Lists hold this many times k: less saves memory, but overflows sooner.
 
 
@@ -31,28 +32,32 @@ class _Pyramid(NamedTuple):
 
 
 def plan(problem: Problem, target: Target, rows: int) -> Plan:
-    tuned = target.settings("long", rows, problem.row_bytes, problem.k)
-    settings = Settings(**{"threads": target.wave_threads(rows), **tuned})
+    tuned = target.settings("long", rows, problem.row_bytes, problem.k, bits=problem.bits)
+    defaults = {"threads": target.wave_threads(rows), "cluster": target.wave_cluster(rows)}
+    settings = Settings(**{**defaults, **tuned})
     return with_settings(problem, target, settings)
 
 
 def with_settings(problem: Problem, target: Target, settings: Settings) -> Plan:
     kernel = target.manifest.only("long", problem.bits, threads=settings.threads)
     pyramid = _pyramid(problem, kernel, settings)
+    clustered = target.has_clusters and not pyramid.levels
+    cluster = min(settings.cluster, target.most_cluster) if clustered else 1
     k, slack = problem.k, kernel["least_slack"]
     arguments: Arguments = {
         **problem.selection_arguments(),
-        "softmax": problem.softmax_code(kernel),
+        **problem.value_arguments(kernel),
         "scratch": SCRATCH if pyramid.levels else 0,
         "scratch_pitch": sum(pyramid.levels),
         "depth": len(pyramid.levels),
         "groups": pyramid.groups,
         "group_shift": pyramid.shift,
+        "cluster_shift": cluster.bit_length() - 1,
         "room": k + k // 16 + slack,
     }
 
     def with_capacity(capacity: int) -> Launch:
-        return Launch(kernel, {**arguments, "capacity": capacity})
+        return Launch(kernel, {**arguments, "capacity": capacity}, 1, cluster, cluster)
 
     capacities = range(0, int(k * settings.headroom) + 2 * slack + 1, kernel["capacity_step"])
     fitting = bisect.bisect(

@@ -10,6 +10,13 @@ from jax_topk._runtime.program import Arguments, Buffer
 
 FLOATS = {"float32": 32, "bfloat16": 16, "float16": 16}  # The kernels' dtypes, and their bits.
 RANGES = "starts", "lengths"
+# What kernels/primitives/dsl/keys.py calls an `Order`.
+_MASKS = {
+    "float": (0, 2**31 - 1),
+    "magnitude": (0, -(2**31)),
+    "int32": (0, 0),
+    "uint32": (-(2**31), -(2**31)),
+}
 MOST_IN_BLOCK = 4096  # The most winners that one block sorts, or reads for its patch.
 
 
@@ -26,6 +33,7 @@ class Problem:
     wants_values: bool = True
     mask: bool = False  # Whether the only result is `thresholds`, from which a mask follows.
     has_ks: bool = False  # Whether the buffer `ks` has each row's k. Then `k` is a guess.
+    order: str = "float"  # How the bits rank: as a "float", a "magnitude", "int32" or "uint32".
 
     @property
     def bits(self) -> int:
@@ -39,13 +47,34 @@ class Problem:
     def row_bytes(self) -> int:
         return self.n * self.element_bytes
 
+    @property
+    def masks(self) -> tuple[int, int]:
+        """What an element is XORed with to give its key, if its sign is clear and if it is set."""
+        masks = [~it if self.smallest else it for it in _MASKS[self.order]]
+        clear, set_ = (it if self.bits == 32 else it & -(2**16) | it >> 16 & 0xFFFF for it in masks)
+        return clear, set_
+
+    @property
+    def last(self) -> int:
+        """The bits that rank last of all, at the top of a signed word."""
+        clear, set_ = self.masks
+        return -(2**31) ^ (clear if clear < 0 else set_)
+
     def softmax_code(self, kernel: Kernel) -> int:
         return kernel["softmax_codes"][self.dtype] if self.softmax else 0
+
+    def value_arguments(self, kernel: Kernel) -> Arguments:
+        """What a kernel that sorts takes, because it makes the values from their keys."""
+        rereads = self.order == "magnitude" and self.wants_values
+        return {"softmax": self.softmax_code(kernel), "rereads": rereads}
+
+    def order_arguments(self) -> Arguments:
+        return dict(zip(("if_clear", "if_set"), self.masks, strict=True))
 
     def row_arguments(self) -> Arguments:
         """What every kernel that reads x takes."""
         ranges = {name: Buffer(name) if name in self.ranges else 0 for name in RANGES}
-        return {**ranges, "smallest": self.smallest}
+        return {**ranges, **self.order_arguments()}
 
     def selection_arguments(self) -> Arguments:
         """What every kernel that writes winners takes."""

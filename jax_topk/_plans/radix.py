@@ -1,24 +1,21 @@
-"""Plans for kernels/topk/radix: a block or a cluster for each row, and then any sort."""
+"""Plans for kernels/topk/radix: a block or a cluster for each row."""
 
+import itertools
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from jax_topk._plans import giant, sort
+from jax_topk._plans import giant
 from jax_topk._plans.forcing import forced
-from jax_topk._plans.problem import MOST_IN_BLOCK, Problem, ceil_div, last_nan
+from jax_topk._plans.problem import Problem, ceil_div
 from jax_topk._plans.target import Target
 from jax_topk._runtime.manifest import Kernel
 from jax_topk._runtime.program import Arguments, Launch, Plan
 
 # Elements per block of a cluster: fewer cost more in exchanges than they save.
 _LEAST_PARTITION = 8192
-_LEAST_THREADS = 64
 _LEAST_PROBE_SHIFT = 4  # A larger probe costs more than the shorter list saves.
-# If no block has room for the whole list, a trend in the row overflows one, and costs many passes.
-# This allows for the risk: more would give up speed on even rows.
-_PASSES_IF_UNEVEN = 1.75
-_SAFE_FRACTION = 0.9  # Of a block's room. A list that usually takes more often overflows it.
 
 
 @dataclass(frozen=True)
@@ -28,44 +25,31 @@ class Settings:
     probe: int  # About this many elements. Fewer make a longer list.
 
 
-def plan(problem: Problem, target: Target, rows: int) -> Plan | None:
-    if not problem.sorted:
-        return _unsorted(problem, target, rows)
-    # The sort needs the values, and a missing winner must rank after even a NaN.
-    winners = replace(problem, wants_values=True, missing=last_nan(problem.smallest))
-    found = _unsorted(winners, target, rows)
-    return found and replace(
-        found, launches=[*found.launches, *sort.after_radix(problem, target, rows)]
-    )
-
-
-def _unsorted(problem: Problem, target: Target, rows: int) -> Plan | None:
+def plan(problem: Problem, target: Target, rows: int) -> Plan:
+    """Unsorted winners or mask thresholds."""
     settings = tuned(problem, target, rows)
     by_clusters = with_settings(problem, target, settings)
     (launch,) = by_clusters.launches
     passes, spread = _passes(problem, launch), giant.work(problem, target, rows)
     if giant.pays(target, rows, problem.row_bytes, launch.cluster, passes, spread):
         return giant.plan(problem, target, rows)
-    wants_cluster = settings.cluster > 2 and problem.n > 8 * _LEAST_PARTITION
-    long_serves = problem.k <= MOST_IN_BLOCK and not problem.mask
-    return None if wants_cluster and long_serves and not target.has_clusters else by_clusters
+    return by_clusters
 
 
 def _passes(problem: Problem, launch: Launch) -> float:
     """How many times clusters read their rows."""
-    arguments: Any = launch.arguments
-    if not arguments["most_listed"] or problem.has_ks:
-        return 2 + problem.element_bytes  # Histograms, a count and the writing.
-    shift = arguments["probe_shift"]
-    usual_list = _at_most(launch.kernel, problem.k / 2**shift) << shift
-    return 1 if usual_list <= _SAFE_FRACTION * arguments["capacity"] else _PASSES_IF_UNEVEN
+    if launch.arguments["most_listed"] and not problem.has_ks:
+        return 1
+    return 2 + problem.element_bytes  # Histograms, a count and the writing.
 
 
 def tuned(problem: Problem, target: Target, rows: int) -> Settings:
     cluster = target.wave_cluster(rows)
-    more = {"cluster": cluster, "partition_bytes": problem.row_bytes // cluster}
-    rule = target.settings("radix", rows, problem.row_bytes, problem.k, **more)
-    return Settings(**{"cluster": cluster, "probe": 2048 * max(cluster, 4), **rule})
+    rule = target.settings(
+        "radix", rows, problem.row_bytes, problem.k, n=problem.n, bits=problem.bits
+    )
+    defaults = {"threads": target.wave_threads(rows), "probe": 2048 * max(cluster, 4)}
+    return Settings(**{**defaults, "cluster": cluster, **rule})
 
 
 def _at_most(kernel: Kernel, expected: float) -> int:
@@ -92,36 +76,48 @@ def probe_shift(n: int, probe: int) -> int:
 def room(kernel: Kernel, target: Target) -> int:
     """The longest list that fits in shared memory."""
     fixed, with_one = (kernel.shared_bytes({"capacity": capacity}) for capacity in (0, 1))
-    return (target.shared_bytes - fixed) // (with_one - fixed)
+    return forced().list_room or (target.shared_bytes - fixed) // (with_one - fixed)
+
+
+class _Listing(NamedTuple):
+    kernel: Kernel
+    cluster: int
+    probe_shift: int
+    capacity: int  # Of each block's list. With 0, the kernel selects from the row itself.
+
+
+def _listings(problem: Problem, target: Target, settings: Settings) -> Iterator[_Listing]:
+    """The ways that have room for the list, best first, and last one with no list.
+
+    A larger probe shortens the list, a narrower block leaves more room, and a cluster shares it.
+    """
+    n, k, kind = problem.n, problem.k, "radix_mask" if problem.mask else "radix"
+    widths = (settings.threads >> halvings for halvings in range(3))
+    kernels = [it for w in widths for it in target.manifest.find(kind, problem.bits, threads=w)]
+    kernels = [it for it in kernels if room(it, target) > 0][:2]
+    tuned_shift, tuned_cluster = (
+        probe_shift(n, settings.probe),
+        cluster_size(settings.cluster, n, target),
+    )
+    for cluster in dict.fromkeys([tuned_cluster, cluster_size(max(tuned_cluster, 2), n, target)]):
+        shifts = range(tuned_shift, min(tuned_shift, _LEAST_PROBE_SHIFT + cluster // 8) - 1, -1)
+        for kernel, shift in itertools.product(kernels, shifts):
+            length = min(list_length(kernel, k, shift), n)
+            needed = min(length, ceil_div(n, cluster) + 2 * kernel["tile"])  # Whatever the trend.
+            if needed <= room(kernel, target):
+                yield _Listing(kernel, cluster, shift, needed)
+            threads = kernel["threads"]
+            for it in target.manifest.find(f"{kind}_striped", problem.bits, threads=threads):
+                if cluster > 1 and length <= room(it, target) * cluster:
+                    yield _Listing(it, cluster, shift, min(needed, room(it, target)))
+    yield _Listing(kernels[0], tuned_cluster, tuned_shift, 0)
 
 
 def with_settings(problem: Problem, target: Target, settings: Settings) -> Plan:
-    n, k = problem.n, problem.k
-    cluster = cluster_size(settings.cluster, n, target)
-    # Where a list does not fit, a larger probe shortens it, and a narrower block leaves more room.
-    tuned_shift = probe_shift(n, settings.probe)
-    shifts = range(tuned_shift, min(tuned_shift, _LEAST_PROBE_SHIFT + cluster // 8) - 1, -1)
-    widths = (settings.threads >> halvings for halvings in range(3))
-    kernels = [
-        target.manifest.only("radix_mask" if problem.mask else "radix", problem.bits, threads=it)
-        for it in widths
-        if it >= _LEAST_THREADS
-    ]
-    kernels = [it for it in kernels if room(it, target) > 0][:2]
-    fitting = (
-        (kernel, shift)
-        for kernel in kernels
-        for shift in shifts
-        if min(list_length(kernel, k, shift), n) <= room(kernel, target) * cluster
-    )
-    kernel, shift, capacity = kernels[0], tuned_shift, 0  # With no list, if none fits.
-    if listing := next(fitting, None):
-        kernel, shift = listing
-        partition = ceil_div(n, cluster) + 2 * kernel["tile"]
-        capacity = min(list_length(kernel, k, shift), partition, room(kernel, target))
+    kernel, cluster, shift, capacity = next(_listings(problem, target, settings))
     arguments: Arguments = {
         **problem.radix_arguments(),
-        "most_listed": k if capacity else 0,
+        "most_listed": problem.k if capacity else 0,
         "cluster_shift": cluster.bit_length() - 1,
         "capacity": capacity - capacity % kernel["capacity_step"],
         "probe_shift": shift,

@@ -65,6 +65,8 @@ class Target:
 
     def wave_cluster(self, rows: int) -> int:
         """The largest cluster at which every block has a multiprocessor to itself."""
+        if not self.has_clusters:
+            return 1
         fitting = (it for it in (16, 8, 4) if rows * it <= _CLUSTER_FRACTION * self.multiprocessors)
         return next(fitting, 2 if 2 * rows <= self.multiprocessors else 1)
 
@@ -72,7 +74,10 @@ class Target:
         self, family: str, rows: int, row_bytes: int, k: int, **more: int
     ) -> dict[str, Any]:
         """The first of the family's tuned rules whose `up_to` limits all hold."""
+        cluster = self.wave_cluster(rows)
         shape = {
+            "cluster": cluster,
+            "partition_bytes": row_bytes // cluster,
             "rows_per_sm": rows / self.multiprocessors,
             "row_bytes": row_bytes,
             "bytes": rows * row_bytes,
@@ -117,6 +122,10 @@ def by_row_count(
 def _for_any_gpu(planner: Callable[[Target, int], Plan], target: Target, rows: int) -> Plan:
     """Only the driver knows how large a cluster fits, so the bridge gets a plan for each size."""
     plan = planner(target, rows)
+    if target.has_clusters:  # Such a GPU also starts a launch while the one before is ending.
+        first, *others = plan.launches
+        following = [replace(it, dependent=it.kernel["waits"]) for it in others]
+        plan = replace(plan, launches=[first, *following])
     cluster = max(launch.cluster for launch in plan.launches)
     if not 1 < cluster <= target.most_cluster:
         return plan

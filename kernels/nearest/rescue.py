@@ -38,6 +38,7 @@ class Rescue(Refining):
         lists: Int32,  # After two words for each query, scratch has this many of k keys for each.
         blocks: Int32,
     ) -> None:
+        self.take_turn()
         total, k = clouds * search.count, search.k
         hard, shared = self.layout(Arena.of_block(), search.capacity, search.d)
         flags = View(search.scratch, WORD, changes=True)

@@ -12,6 +12,7 @@ from kernels.primitives.block.compaction import List, Partition
 from kernels.primitives.block.reduce import BlockReduce
 from kernels.primitives.dsl import floats
 from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
+from kernels.primitives.dsl.keys import Order
 from kernels.primitives.dsl.threads import WARP, lane_index, sync_block, warp_index
 from kernels.primitives.dsl.views import View, element
 from kernels.primitives.select.radix import ByMass
@@ -54,7 +55,8 @@ class Coding:
         return show
 
     def run(self, elements: View, length: Int32) -> Run:
-        run = Run.of_warp(self.fmt, THREADS, elements.of(element(self.fmt)), length, Int32(0))
+        order = Order.of_floats(self.fmt)
+        run = Run.of_warp(self.fmt, THREADS, elements.of(element(self.fmt)), length, order)
         return replace(run, loads=_LOADS)
 
     def logits(self, run: Run) -> Logits:

@@ -116,6 +116,7 @@ class GiantSampler(Kernel):
         only_top_k: Int32,  # Whether the result is the k-th logit.
         refines: Int32,  # Whether the plan has the step TOTAL.
     ) -> None:
+        self.take_turn()
         index, split = RowSplit.of_block(split_shift)
         settings = Settings.of(operands, index, Int32(n))
         memory = Arena(View(scratch, BYTE).row(index, scratch_pitch).address)

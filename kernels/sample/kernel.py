@@ -28,6 +28,7 @@ from kernels.primitives.block.scan import BlockScan
 from kernels.primitives.dsl import floats
 from kernels.primitives.dsl.flow import Var, choose, otherwise, when
 from kernels.primitives.dsl.kernel import Kernel
+from kernels.primitives.dsl.keys import Order
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.scalar import below, maximum
 from kernels.primitives.dsl.threads import sync_block
@@ -101,7 +102,7 @@ class Sampler(Kernel):
     ) -> None:
         index, cluster = Cluster.of_block(cluster_shift, is_supported=self.has_clusters)
         elements = View(operands.x, element(self.fmt)).row(index, n).held()
-        row = Row(elements, first=Int32(0), length=Int32(n), flip=Int32(0))
+        row = Row(elements, first=Int32(0), length=Int32(n), order=Order.of_floats(self.fmt))
         greedy, _, k, *_ = Settings.of(operands, index, row.length)
 
         # Set up shared memory, behind one barrier.
@@ -177,7 +178,7 @@ class Sampler(Kernel):
         least = choose(omits_ties, above_ties, choose(is_zero, Int32(-1), bound.key))
 
         # Every block gathers all the lists, so each can select alone and reach the same result.
-        count = compactor.compact(least, Int32(0), shared.own, quota=Int32(0))
+        count = compactor.compact(least, Order.of_floats(self.fmt), shared.own, quota=Int32(0))
         lengths = shared.list_lengths.unguarded  # A second attempt starts with a cluster's barrier.
         total = gather_lists(shared.own, count, shared.gathered, cluster, lengths)
         keys = self.coding.keys(shared.gathered.elements, choose(total <= MOST_AT_ONCE, total, 0))

@@ -17,7 +17,7 @@ def report(*arguments, **environment):
 
 
 def test_without_a_gpu_it_says_so_and_still_explains():
-    output = report("--shape", 2, 2, 151936, "-k", 50, JAX_PLATFORMS="cpu")
+    output = report("--shape", 2, 2, 2**20, "-k", 50, JAX_PLATFORMS="cpu")
     assert f"jax {jax.__version__}" in output and re.search(r"built: \d+ kernels for sm_", output)
     assert "check: not run. JAX finds no NVIDIA GPU" in output
     assert re.search(r"forward: maxima_b16\w+, then long_b16\w+, with \d+ bytes", output)
@@ -45,7 +45,7 @@ def test_bad_arguments(arguments, message, capsys):
 @pytest.mark.gpu
 def test_on_a_gpu_it_checks_and_times():
     output = report("--shape", 16384, 256, "-k", 8)
-    assert "check: 66 of 66 cases match" in output and "forward: short_b16_256_8" in output
+    assert "check: 78 of 78 cases match" in output and "forward: short_b16_256_8" in output
     assert re.search(r"time: jax_topk [\d.]+ us, lax.top_k [\d.]+ us", output)
 
 
@@ -55,7 +55,7 @@ def test_the_check_can_fail(kernels, monkeypatch):
     cases = {name: it for name, it in _self_check._CASES.items() if "giant" not in name}
     monkeypatch.setattr(_self_check, "_CASES", cases)
     failed = _self_check.run(["bfloat16"])
-    assert len(failed) == 8 and all(it.startswith("topk") for it in failed)
+    assert len(failed) == 10 and all(it.startswith("topk") for it in failed)
 
 
 def test_the_check_reaches_every_kind_of_kernel(kernels, monkeypatch):

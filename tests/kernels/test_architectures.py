@@ -8,6 +8,7 @@ import pytest
 
 import jax_topk
 from jax_topk._ops import launch
+from jax_topk._plans.target import by_row_count
 from jax_topk._reference import oracle
 from jax_topk._runtime import manifest, program
 from kernels.toolchain.architectures import ARCHITECTURES
@@ -38,10 +39,13 @@ def _retarget(monkeypatch, arch):
         ptx = (CACHE / source / f"{kernel.name}.ptx").read_text()
         return re.sub(r"\.target \w+", f".target {native}", ptx).encode()
 
+    def plans(planner, _, *rows):
+        return by_row_count(planner, coverage.target(arch), *rows)
+
     image = program._image
     monkeypatch.setattr(manifest.Kernel, "cubin", assemble)
     monkeypatch.setattr(program, "_image", lambda kernel, _: image(kernel, source))
-    monkeypatch.setattr(launch, "Target", lambda *_: coverage.target(arch))
+    monkeypatch.setattr(launch, "by_row_count", plans)
 
 
 @pytest.fixture(params=ARCHITECTURES)

@@ -144,7 +144,7 @@ def test_every_fit_has_a_configuration_that_holds_it(dtype):
 @needs_dsl
 @pytest.mark.parametrize("kernels", ["emulator"], indirect=True)
 def test_fits_are_built_chosen_and_right(kernels, tmp_path, monkeypatch):
-    sizes = [(2, 1), (24, 22), (192, 6), (640, 128), (3000, 1), (3000, 512)]
+    sizes = [(2, 1), (24, 22), (192, 6), (438, 304), (640, 128), (3000, 1), (3000, 512)]
     fits = {(d, n, k): fit(f"{d}:{n}:{k}") for d in inputs.DTYPES[:2] for n, k in sizes}
     specs = [*fits.values(), ShortSpec(16, 256, 8, 4)]
     arch = f"sm_{os.environ['FAKE_CAPABILITY']}"

@@ -1,5 +1,6 @@
 """Every kernel in the catalog against the oracle, on the emulator and on a GPU."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -10,7 +11,8 @@ import jax_topk
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._ops.topk.scatter import Dense, scatter
 from jax_topk._reference import oracle
-from tests.support import coverage, inputs
+from jax_topk._runtime import gpus
+from tests.support import coverage, inputs, planning
 
 pytestmark = pytest.mark.usefixtures("kernels")
 topk = partial(jax_topk.topk, implementation="cuda")
@@ -29,10 +31,18 @@ def problems(kernel, place):
 
 
 def by_kernel(*families):
-    return pytest.mark.parametrize("kernel", coverage.kernels(*families), ids=lambda it: it.name)
+    """Without the shortest sifting kernels, which serve only masks."""
+    found = [it for it in coverage.kernels(*families) if it["kind"] != "sift" or it["n"] > 64]
+    return pytest.mark.parametrize("kernel", found, ids=lambda it: it.name)
 
 
-@by_kernel("short", "sieve", "long", "maxima", "radix", "sort", "merge")
+def planned_for(multiprocessors):
+    if not multiprocessors:
+        return nullcontext()
+    return planning.changed(gpus, multiprocessors=lambda *_: multiprocessors)
+
+
+@by_kernel(*coverage.TILED_KINDS, "long", "maxima", "radix", "radix_striped", "sort", "merge")
 def test_forward(kernel, kernels):
     for seed, problem in enumerate(problems(kernel, kernels)):
         x = inputs.rows(problem.rows, problem.n, problem.dtype, seed)
@@ -46,7 +56,9 @@ def test_forward(kernel, kernels):
         whole = partial(topk, k=problem.k, sorted=problem.sorted)
         selects = {False: whole, True: partial(whole, starts=starts, lengths=lengths)}
         run = jax.jit(lambda x, f=selects, ms=modes: [f[r](x, softmax=s, mode=m) for s, m, r in ms])
-        for (softmax, mode, ranged), result in zip(modes, run(x), strict=True):
+        with planned_for(problem.multiprocessors):
+            results = run(x)
+        for (softmax, mode, ranged), result in zip(modes, results, strict=True):
             smallest = mode == "smallest"
             result = result if problem.sorted else oracle.in_order(x, result, smallest)
             if ranged:
@@ -58,7 +70,7 @@ def test_forward(kernel, kernels):
 @pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
 @pytest.mark.parametrize("mode", inputs.MODES)
 @pytest.mark.parametrize(
-    ("n", "k", "merges"), [(9001, 4097, 1), (20000, 16384, 1), (40001, 16385, 2)]
+    ("n", "k", "merges"), [(9001, 4097, 1), (20000, 16384, 2), (40001, 16385, 3)]
 )
 def test_merges_keep_ties_in_order_and_missing_winners_last(dtype, mode, n, k, merges, kernels):
     rows = len(inputs.KINDS) if kernels == "gpu" else 4
@@ -138,9 +150,21 @@ def test_the_padding_before_a_skewed_row_loses_every_tie(dtype, n, k, mode):
 
 
 @pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
+@pytest.mark.parametrize(("threads", "cluster"), [(32, 1), (256, 1), (256, 2), (512, 16)])
+@pytest.mark.parametrize("k", [7, 300])
+def test_every_kind_of_long_row_in_a_block_or_a_cluster(dtype, threads, cluster, k, force):
+    """Normal rows spread 300 winners over the bins that rank them, and tied rows fill one bin."""
+    settings = {"threads": threads, "cluster": cluster, "split": False}
+    force(rules={"sorted": {"try": ["long"]}, "long": settings})
+    x = inputs.rows(len(inputs.KINDS), 20011, dtype)
+    oracle.check_forward(x, k, topk(x, k))
+
+
+@pytest.mark.parametrize("dtype", inputs.DTYPES[:2])
 @pytest.mark.parametrize(("n", "k"), [(61, 12), (249, 50), (1000, 128), (4001, 300)])
-def test_a_sieve_with_one_survivor_too_many_or_just_enough(dtype, n, k):
+def test_a_sieve_with_one_survivor_too_many_or_just_enough(dtype, n, k, force):
     """Ties at the k-th value nearly fill the sort's slots, fill them, and overflow them."""
+    force(rules={"short": {"least_lanes": 1}})
     (launch,) = coverage.Case(dtype, 301, n, k).plans()[0].launches
     assert launch.kernel["kind"] == "sieve"
     rng, row = np.random.default_rng(0), np.arange(301)[:, None]

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import jax_topk
-from jax_topk._plans import radix
+from jax_topk import _plans
 from jax_topk._reference import oracle
-from tests.support import inputs
+from tests.support import inputs, planning
 
 pytestmark = pytest.mark.usefixtures("kernels")
 topk = partial(jax_topk.topk, implementation="cuda")
@@ -22,7 +22,7 @@ def settings(kernels, force):
 
     def use(threads, cluster, probe):
         rule = {"threads": threads, "cluster": cluster, "probe": probe}
-        rules = {"unsorted": {"try": ["radix", "long"]}, "radix": rule}
+        rules = {"unsorted": {"try": ["radix"]}, "mask": {"try": ["radix"]}, "radix": rule}
         force(rules=rules, least_partition=1, most_spread_rows=0)
 
     return use
@@ -39,7 +39,6 @@ def check(x, k, mode="largest"):
 @pytest.mark.parametrize(
     "fields",
     [
-        (64, 1, 2048),
         (128, 1, 2048),
         (256, 1, 512),
         (256, 16, 2048),
@@ -101,10 +100,10 @@ def test_any_k_with_softmax_both_ways(dtype, sorted, rows, n, k):
 
 
 def test_values_that_nothing_reads_are_not_written(monkeypatch):
-    asked, plan = [], radix.plan
+    asked, plan = [], _plans.select
     monkeypatch.setattr(
-        radix,
-        "plan",
+        _plans,
+        "select",
         lambda problem, *rest: asked.append(problem.wants_values) or plan(problem, *rest),
     )
     x, select = inputs.normal((3, 20001)), partial(topk, k=700, sorted=False)
@@ -118,3 +117,24 @@ def test_values_that_nothing_reads_are_not_written(monkeypatch):
 def test_a_k_that_no_list_holds(settings, dtype):
     settings(256, 1, 2048)
     check(inputs.rows(len(inputs.KINDS), 70001, dtype), 50000)
+
+
+@every_width
+@pytest.mark.parametrize(("threads", "cluster"), [(512, 2), (512, 8), (1024, 4)])
+@pytest.mark.parametrize("mode", inputs.MODES)
+def test_a_cluster_shares_the_list_of_a_row_with_a_trend(
+    settings, force, dtype, threads, cluster, mode
+):
+    """One block's part of such a row holds every winner, and its list has no room for them."""
+    settings(threads, cluster, 2048)
+    force(list_room=9000 // cluster)
+    n, k = 70001, 3000
+    steps = np.linspace(0, 1, n, dtype=np.float32)
+    trends = [8 * steps, -8 * steps, 8 * np.sin(np.pi * steps), 8 * (abs(steps - 0.6) < 0.03)]
+    trending = (inputs.normal((4, n)) + trends).astype(jax.numpy.dtype(dtype))
+    x = np.concatenate([trending, inputs.rows(len(inputs.KINDS), n, dtype)])
+    with planning.recorded() as calls:
+        check(x, k, mode)
+        mask = jax_topk.topk_mask(x, k, mode=mode, implementation="cuda")
+    oracle.check_mask(x, k, mask, smallest=mode == "smallest")
+    assert calls == [{"radix_striped"}, {"radix_mask_striped"}]

@@ -78,7 +78,7 @@ def test_xla_is_plain_jax_and_silent():
 @pytest.mark.parametrize(
     ("x", "k", "reason"),
     [
-        (array(1, 2**31), 2**31, "take k up to 2147483647, but k is 2147483648"),
+        (array(2, 2**31), 2**31, "take k up to 2147483647, but k is 2147483648"),
         (array(2, 64, dtype="float64"), 4, "the dtype is float64"),
     ],
 )

@@ -27,10 +27,10 @@ def test_every_declared_kernel_is_built_for_every_architecture():
 
 
 def plans_of_masks_and_samplers(target):
-    lengths = {it["n"] for it in coverage.kernels("short_mask", "sample_short")}
+    lengths = {it["n"] for it in coverage.kernels("sift", "sift_block", "sample_short")}
     lengths |= {*coverage.LONG_LENGTHS, 2**26}
-    for dtype, n, rows in itertools.product(inputs.DTYPES, lengths, coverage.ROW_COUNTS):
-        for k in (1, n // 4):
+    for dtype, n, rows in itertools.product(inputs.DTYPES, lengths, (*coverage.ROW_COUNTS, 10**6)):
+        for k in (1, min(n // 4, 20000), n // 4):
             yield _plans.mask_thresholds(
                 Problem(dtype, n, max(k, 1), sorted=False, mask=True), target, rows
             )
@@ -66,7 +66,7 @@ def test_build_time_and_run_time_agree():
 @pytest.mark.parametrize("dtype", inputs.DTYPES)
 def test_short_rows_take_one_launch_and_no_scratch(dtype):
     """A kernel that serves a k serves every smaller one."""
-    for n in range(1, 4097):
+    for n in (*range(1, 4090), 4096):  # Others leave no room for a skew.
         plan = Case(dtype, 9999, n, min(n, 512)).plans()[0]
         (launch,) = plan.launches
         assert launch.kernel["n"] >= n and launch.kernel["k"] >= min(n, 512)
@@ -74,9 +74,15 @@ def test_short_rows_take_one_launch_and_no_scratch(dtype):
 
 
 def test_a_row_with_no_room_for_its_skew_gets_a_longer_kernel():
-    plans = {n: Case("bfloat16", 9999, n, 4).plans()[0] for n in (249, 252, 253, 256)}
+    plans = {n: Case("bfloat16", 9999, n, 8).plans()[0] for n in (249, 252, 253, 256)}
     capacities = {n: plan.launches[0].kernel["n"] for n, plan in plans.items()}
-    assert capacities == {249: 256, 252: 256, 253: 384, 256: 256}
+    assert capacities[249] == capacities[252] == capacities[256] == 256 < capacities[253]
+
+
+@pytest.mark.parametrize(("n", "k"), [(13, 3), (16, 8), (22, 3)])
+def test_only_very_many_tiny_rows_take_turns_in_a_lane(n, k):
+    few, many = (Case("bfloat16", rows, n, k).plans()[0].launches[0] for rows in (688, 10**6))
+    assert few.kernel["batches"] == 1 < many.kernel["batches"]
 
 
 def random_problems():
@@ -126,7 +132,18 @@ def test_a_range_of_row_counts_gets_each_counts_own_plan(planner, n, k):
     assert list(plans)[-1] == ANY_ROWS
     for rows in [*range(1, 1200, 7), *(3**i for i in range(20))]:
         found = plans[min(most for most in plans if most >= rows)]
-        assert found.launches == plan(coverage.target(), rows).launches
+        launches = [replace(it, dependent=False) for it in found.launches]
+        assert launches == list(plan(coverage.target(), rows).launches)
+
+
+@pytest.mark.parametrize(("arch", "overlaps"), [("sm_80", False), ("sm_90", True)])
+def test_a_launch_overlaps_only_the_one_before_it_in_its_own_plan(arch, overlaps):
+    def plan(target, rows):
+        return _plans.select(Problem("float32", 2**20, 20000), target, rows)
+
+    (found,) = by_row_count(plan, coverage.target(arch), 300, 300).values()
+    first, *others = found.launches
+    assert not first.dependent and {it.dependent for it in others} == {overlaps}
 
 
 def test_each_architecture_plans_from_its_own_limits():
@@ -143,11 +160,9 @@ def test_large_unsorted_selections_take_one_launch_with_a_list_and_no_scratch(ro
 
 
 @pytest.mark.parametrize("rows", [8, 12, 16, 24, 64])
-def test_long_rows_are_spread_once_a_block_has_no_room_for_the_list(rows):
-    def is_spread(k):
-        return len(Case("float32", rows, 2**22, k, sorted=False).plans()[0].launches) > 1
-
-    assert not is_spread(2048) and is_spread(16384)
+def test_a_list_that_grows_takes_a_cluster_and_then_the_gpu(rows):
+    plans = (Case("float32", rows, 2**22, k, False).plans()[0] for k in (16384, 2**19))
+    assert [it.launches[0].kernel["kind"] for it in plans] == ["radix_striped", "giant"]
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)

@@ -77,8 +77,9 @@ def test_a_cubin_loads_once_per_context_and_the_grid_follows_the_rows():
     blocks, kernel = -(-len(X) // launch.rows_per_block), launch.kernel
     line = f"launch {kernel.name} {{}}x{kernel['threads']} {launch.shared_bytes}B @0 0 0 @1 @2 {{}}"
     missing = last_infinity("float32", smallest=False)
-    each_context = ["load", *[line.format(blocks, f"1000 8 2 0 0 {missing}")] * 16]
-    assert lines == [*each_context, *each_context, line.format(1, "1 8 2 1 0 0")]
+    order = f"0 {2**31 - 1} 0"  # The masks that make keys of floats, and no rereading.
+    each_context = ["load", *[line.format(blocks, f"1000 8 2 0 {order} {missing}")] * 16]
+    assert lines == [*each_context, *each_context, line.format(1, f"1 8 2 1 {order} 0")]
 
 
 def launch_clusters():

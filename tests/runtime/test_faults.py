@@ -58,7 +58,7 @@ DAMAGE = {
     "missing manifest": (each("manifest.json", Path.unlink), "manifest .* is missing"),
     "truncated manifest": (each("manifest.json", truncate), "manifest .* is truncated"),
     "old manifest": (rewrite(f'"format": {manifest.FORMAT}', '"format": 0'), "is stale: format 0"),
-    "other parameters": (rewrite('"smallest"', '"largest"'), "stale: .* takes other parameters"),
+    "other parameters": (rewrite('"if_clear"', '"if_unset"'), "stale: .* takes other parameters"),
     "other fields": (
         rewrite('"rows_per_block": ', '"rows": '),
         "stale: .* has no 'rows_per_block'",

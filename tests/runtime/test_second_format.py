@@ -59,7 +59,7 @@ class Probe(NamedTuple):
             self.kernel, arguments(Buffer("x"), bias, SCRATCH, -0.5, -3), 1, 2, cluster=2
         )
         second = arguments(SCRATCH, bias, Buffer("y"), 2.0, 100 * few)
-        return Plan([first, Launch(self.kernel, second, 1, 2, dependent=True)], scratch_bytes=256)
+        return Plan([first, Launch(self.kernel, second, 1, 2)], scratch_bytes=256)
 
 
 def expected(x, bias, few=False):
@@ -89,7 +89,7 @@ def probe(kernels, tmp_path, monkeypatch):
         (tmp_path / arch / "probe.ptx").write_text(PTX)
     monkeypatch.setenv("FAKE_PTX", str(tmp_path))
     entry = {"threads": 32, "shared_bytes": 0, "parameters": PARAMETERS.items(), "cubins": cubins}
-    options = Probe(manifest.Kernel("probe", entry, tmp_path))
+    options = Probe(manifest.Kernel("probe", {**entry, "waits": True}, tmp_path))
     return lambda x, bias: operation(options, x=x, bias=bias)[0]
 
 

@@ -27,7 +27,8 @@ def forced(**choices):
 
 def spread(capacity, most_rows=2**31, **choices):
     """Spreads rows that are far from giant over the whole GPU, with lists of this capacity."""
-    return forced(list_capacity=capacity, most_spread_rows=most_rows, **choices)
+    rules = {table: {"try": ["radix"]} for table in ("sorted", "unsorted", "mask")}
+    return forced(rules=rules, list_capacity=capacity, most_spread_rows=most_rows, **choices)
 
 
 def changed(module, **changes):

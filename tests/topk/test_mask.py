@@ -40,10 +40,12 @@ def test_every_kind_of_row_with_any_k_and_any_ranges(mask, dtype, rows, n):
     oracle.check_mask(x, n // 9 + 1, found, starts, lengths, smallest=True)
 
 
-@pytest.mark.parametrize("kernel", coverage.kernels("short_mask"), ids=lambda it: it.name)
-def test_every_short_kernel(kernels, kernel):
+@pytest.mark.parametrize("kernel", coverage.kernels("sift", "sift_block"), ids=lambda it: it.name)
+def test_every_short_kernel(kernels, kernel, force):
     """Whole rows, and unaligned ones with room for their skew and without."""
     dtype, rows = f"float{kernel['bits']}", 2 * kernel["rows_per_block"] + 17
+    least_lanes = kernel["lanes"] / kernel["batches"]
+    force(rules={"mask": {"try": ["sift", "radix"]}, "short": {"least_lanes": least_lanes}})
     for n, used in (
         (kernel["n"], True),
         (kernel["n"] * 7 // 8 - 1, True),
@@ -61,7 +63,8 @@ def test_every_short_kernel(kernels, kernel):
 
 @pytest.mark.parametrize("kernel", coverage.kernels("radix_mask"), ids=lambda it: it.name)
 def test_every_long_kernel(kernels, kernel, force):
-    force(rules={"radix": {"threads": kernel["threads"], "cluster": 2, "probe": 2048}})
+    settings = {"threads": kernel["threads"], "cluster": 2, "probe": 2048}
+    force(rules={"mask": {"try": ["radix"]}, "radix": settings})
     rows, n = len(inputs.KINDS), 16400 + kernel["threads"]  # No other test has this shape.
     x, ks = inputs.rows(rows, n, f"float{kernel['bits']}"), inputs.counts(rows, n)
     run = jax.jit(partial(jax_topk.topk_mask, implementation="cuda"))

@@ -30,7 +30,8 @@ class Path(NamedTuple):
 
 def by(family, **rules):
     tries = {"try": [family]}
-    return {"rules": {"sorted": tries, "unsorted": tries, **rules}, "most_spread_rows": 0}
+    tables = {"sorted": tries, "unsorted": tries, "mask": tries, "short": {"least_lanes": 1}}
+    return {"rules": tables | rules, "most_spread_rows": 0}
 
 
 def by_radix(cluster):
@@ -42,18 +43,30 @@ def spread(capacity):
     return {**by("radix"), **choices}
 
 
+STRIPED = by("radix", radix={"threads": 512, "cluster": 2})
+STRIPED |= {"least_partition": 1024, "list_room": 800}
 SELECTIONS = {
     "short, a lane for each row": Path(16, 4, {"short"}, by("short")),
     "short, unaligned": Path(251, 8, {"short"}, by("short")),
-    "short, most win": Path(47, 32, {"short"}, by("short")),
-    "sieve, most win": Path(200, 128, {"sieve"}, by("short")),
+    "short, most win": Path(31, 24, {"short"}, by("short")),
+    "sieve, most win": Path(500, 250, {"sieve"}, by("short")),
     "sieve": Path(2001, 100, {"sieve"}, by("short")),
+    "sift": Path(301, 100, {"sift"}, by("sift"), sorted=False),
+    "sift, a warp for each row": Path(
+        2001, 700, {"sift"}, by("sift", short={"least_lanes": 32}), sorted=False
+    ),
+    "sift, a block for each row": Path(9001, 700, {"sift_block"}, by("sift"), sorted=False),
+    "sift and a sort": Path(9001, 300, {"sift_block", "sort"}, by("sift")),
     "long": Path(5001, 50, {"long"}, by("long", long={"threads": 128, "split": False})),
+    "long in clusters": Path(
+        9001, 50, {"long"}, by("long", long={"threads": 64, "split": False, "cluster": 4})
+    ),
     "long with maxima": Path(
         9001, 20, {"long", "maxima"}, by("long", long={"threads": 128, "split": True})
     ),
     "radix": Path(5001, 300, {"radix"}, by_radix(1), sorted=False),
     "radix in clusters": Path(9001, 300, {"radix"}, by_radix(2), sorted=False),
+    "radix in stripes": Path(9001, 300, {"radix_striped"}, STRIPED, sorted=False),
     "radix and a sort": Path(5001, 300, {"radix", "sort"}, by_radix(1)),
     "giant": Path(5001, 100, {"giant"}, spread(1024), sorted=False),
     "giant with full lists": Path(5001, 2000, {"giant"}, spread(8), sorted=False),
@@ -61,8 +74,10 @@ SELECTIONS = {
     "merge": Path(4500, 4200, {"radix", "sort", "merge"}, by_radix(1)),
 }
 MASKS = {
-    "short": Path(100, 30, {"short_mask"}, {}),
-    "short, unaligned": Path(1001, 300, {"short_mask"}, {}),
+    "short": Path(100, 30, {"sift"}, {}),
+    "short, unaligned": Path(1001, 300, {"sift"}, {}),
+    "a block for each row": Path(9001, 3000, {"sift_block"}, by("sift")),
+    "radix in stripes": Path(9001, 2250, {"radix_mask_striped"}, STRIPED | {"list_room": 2560}),
     "radix": Path(9001, 300, {"radix_mask"}, by_radix(1)),
     "radix in clusters": Path(9001, 3000, {"radix_mask"}, by_radix(2)),
     "giant": Path(9001, 3000, {"giant"}, spread(256)),

@@ -1,6 +1,7 @@
 """`select`: the winners of each row, in plain JAX and on the kernels."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,17 +13,19 @@ from jax.interpreters import ad
 from jax_topk import _bits, _plans
 from jax_topk._ops.fallback import Dispatch
 from jax_topk._ops.operation import Arrays, Launch, zero_tangent
+from jax_topk._ops.ranking import Ranking
 from jax_topk._ops.saving import SavedOperation
 from jax_topk._ops.topk.scatter import Dense, pick
 from jax_topk._plans import FLOATS, Problem
 from jax_topk._plans.forcing import forced
-from jax_topk._plans.problem import last_infinity, last_nan
+from jax_topk._plans.problem import last_infinity
 from jax_topk._ranges import Ranges
 from jax_topk._reference import plain
 from jax_topk._runtime.custom_call import Column
 
 _MOST_SORTED_FOR_SOFTMAX = 512  # Up to this k, sorting costs less than a softmax in its own launch.
-_MOST_MERGED = 2**20  # Past this k, XLA sorts a lone row faster than the merges do.
+_MOST_MERGED = 2**21  # Past this k, XLA sorts a lone row faster than the merges do.
+_NEARLY_ALL = 0.8  # Of such a row. If more wins, selecting first costs more than it saves.
 
 
 class Selection(NamedTuple):
@@ -74,6 +77,7 @@ class _Duties(NamedTuple):
         in_block = options.k <= _plans.MOST_IN_BLOCK
         worth_fusing = in_block if options.sorted else options.k <= _MOST_SORTED_FOR_SOFTMAX
         fuses = options.softmax and x.dtype.name in FLOATS and worth_fusing
+        fuses &= not options.magnitude  # The largest value need not be the first winner.
         most_merged = forced().most_merged or _MOST_MERGED
         xla_sorts = options.sorted and options.k > most_merged and set(x.shape[:-1]) <= {1}
         return cls(
@@ -83,49 +87,49 @@ class _Duties(NamedTuple):
             xla_softmax=options.softmax and not fuses,
         )
 
-    def missing(self, dtype: str, smallest: bool) -> int:
+    def missing(self, problem: Problem) -> int:
         """What the kernel writes for a missing winner."""
-        if self.xla_sorts:
-            return last_nan(smallest)  # It must rank after even a NaN.
-        return 0 if self.kernel_softmax else last_infinity(dtype, smallest)
+        if self.xla_sorts or problem.order in ("int32", "uint32"):
+            return problem.last  # For a sort, it must rank after even a NaN.
+        return 0 if self.kernel_softmax else last_infinity(problem.dtype, problem.smallest)
 
 
 def on_kernels(options: Selection, launch: Launch, x: Array, **given: Array) -> Arrays:
-    """A dtype that the kernels lack ranks as the float with the same order."""
     k, softmax, smallest = options[:3]
     _plans.check_fixed(x.shape[-1], k)
-    if options.magnitude:
-        ranking = options._replace(softmax=False, magnitude=False, wants_values=False)
-        _, indices = on_kernels(ranking, launch, _absolute(x), **given)
-        values = _values_at(x, indices, bool(given))
-        return [plain.finish(values, indices if given else None, softmax, smallest), indices]
-    native = x.dtype.name in FLOATS
-    ranked = x if native else _bits.encode(x)
-    dtype = _plans.ranking_dtype(x.dtype.name, ranked.dtype.itemsize)
+    ranking = Ranking.of(x, options.magnitude)
     if x.shape[-1] == 1 and not given:
         return _alone(x, softmax, smallest)
     duties = _Duties.of(options, x)
+    gathers = options.magnitude and not ranking.is_native  # XLA has cleared the signs.
     problem = Problem(
-        dtype,
+        ranking.dtype,
         x.shape[-1],
         k,
         softmax=duties.kernel_softmax,
         smallest=smallest,
         sorted=duties.kernel_sorts,
         ranges=tuple(given),
-        missing=duties.missing(dtype, smallest),
-        wants_values=options.wants_values or duties.xla_sorts,
+        wants_values=(options.wants_values and not gathers) or duties.xla_sorts,
+        order=ranking.order,
     )
+    problem = replace(problem, missing=duties.missing(problem))
 
     results = _results(options)
     if problem.sorted and k > _plans.MOST_IN_BLOCK:
         results += [it._replace(name=name) for it, name in zip(results, _plans.SPARES, strict=True)]
-    values, indices, *_ = launch(partial(_plans.select, problem), results, x=ranked, **given)
+    planner = partial(_plans.select, problem)
+    if duties.xla_sorts and not given and k > _NEARLY_ALL * problem.n:
+        values, indices = ranking.array, lax.broadcasted_iota("int32", x.shape, x.ndim - 1)
+    else:
+        values, indices, *_ = launch(planner, results, x=ranking.array, **given)
     if duties.xla_sorts:
-        values, indices = _sorted(values, indices, smallest)
-    if not native:
+        values, indices = (it[..., :k] for it in _sorted(values, indices, problem))
+    if gathers:
+        values = _values_at(x, indices, bool(given))
+    elif not ranking.is_native:
         values = _bits.decode(values, x.dtype)
-    if duties.xla_softmax or duties.xla_sorts or not native:
+    if duties.xla_softmax or duties.xla_sorts or not ranking.is_native:
         values = plain.finish(values, indices if given else None, softmax, smallest)
     return [values, indices]
 
@@ -141,15 +145,22 @@ def _alone(x: Array, softmax: bool, smallest: bool) -> Arrays:
     return [plain.finish(values, None, softmax, smallest), zeros.astype(jnp.int32)]
 
 
-def _sorted(values: Array, indices: Array, smallest: bool) -> tuple[Array, Array]:
+def _sorted(values: Array, indices: Array, problem: Problem) -> tuple[Array, Array]:
     """For one row. Winners that tie are in index order, which a stable sort keeps."""
-    bits = 8 * values.dtype.itemsize
-    unsigned = f"uint{bits}"  # As XLA's radix sort needs.
-    turn = np.array(2 ** (bits - 1) - (not smallest), unsigned)
-    keys = _bits.ordered(lax.bitcast_convert_type(values, f"int{bits}")).view(unsigned) ^ turn
-    keys, indices = lax.sort((keys.ravel(), indices.ravel()), is_stable=True, num_keys=1)
-    found = lax.bitcast_convert_type(_bits.ordered((keys ^ turn).view(f"int{bits}")), values.dtype)
-    return found.reshape(values.shape), indices.reshape(values.shape)
+    signed, unsigned = f"int{problem.bits}", f"uint{problem.bits}"  # XLA's radix sort needs this.
+    clear, set_ = (np.array(it >> (32 - problem.bits), signed) for it in problem.masks)
+    turn = np.array(np.iinfo(signed).max, signed)  # So that the best key is the least.
+    bits = lax.bitcast_convert_type(values, signed).ravel()
+    keys = (bits ^ jnp.where(bits < 0, set_, clear) ^ turn).view(unsigned)
+    if problem.order == "magnitude":  # Its keys lack the signs, so the ranks carry them.
+        keys, ranks = lax.sort((keys, lax.iota("int32", keys.size)), is_stable=True, num_keys=1)
+        bits, found = bits[ranks], indices.ravel()[ranks]
+    else:
+        keys, found = lax.sort((keys, indices.ravel()), is_stable=True, num_keys=1)
+        bits = keys.view(signed) ^ turn
+        bits ^= jnp.where(bits ^ clear < 0, set_, clear)
+    bits = lax.bitcast_convert_type(bits, values.dtype)
+    return bits.reshape(values.shape), found.reshape(values.shape)
 
 
 select = SavedOperation("jax_topk", _results, _plainly, on_kernels)

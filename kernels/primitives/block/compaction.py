@@ -7,7 +7,9 @@
 A prefix sum of the hits, over the lanes and then over the warps, gives each its slot in the list.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 from cutlass import Boolean, Int32, Int64, Uint32, cute
@@ -17,11 +19,11 @@ from kernels.primitives.block.cluster import RowSplit
 from kernels.primitives.block.scan import BlockScan
 from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, repeat, when
-from kernels.primitives.dsl.keys import group_key, reaches
+from kernels.primitives.dsl.keys import Interval, Order, group_key
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.scalar import below, maximum, shift_right, unsigned_minimum
 from kernels.primitives.dsl.threads import WARP, lane_index, sync_block, sync_warp, warp_index
-from kernels.primitives.dsl.views import CHUNK, WORD, View, raw
+from kernels.primitives.dsl.views import CHUNK, LINE_BYTES, WORD, View, raw
 from kernels.primitives.warp.collective import any_lane
 from kernels.primitives.warp.ends import Ends
 from kernels.primitives.warp.swizzle import Swizzled
@@ -45,7 +47,7 @@ class List(NamedTuple):
 
 
 class Partition(NamedTuple):
-    """A block's slice of its row: whole tiles from a chunk boundary, but for the row's two ends."""
+    """A block's slice of its row: whole tiles from a line boundary, but for the row's two ends."""
 
     elements: View
     first_index: Int32
@@ -53,7 +55,7 @@ class Partition(NamedTuple):
 
     @classmethod
     def of(cls, row: View, first_index: Int32, length: Int32, split: RowSplit) -> "Partition":
-        skew = row.misalignment()
+        skew = row.misalignment(LINE_BYTES)
         size = (shift_right(skew + length - 1, _TILE_SHIFT + split.shift) + 1) * TILE
         first, stop = (
             unsigned_minimum(it * size - skew, length) for it in (split.rank, split.rank + 1)
@@ -61,6 +63,27 @@ class Partition(NamedTuple):
         first = choose(split.rank == 0, Int32(0), first)
         elements = row.at(Int64(Uint32(first))).held()
         return cls(elements, first_index + first, stop - first)
+
+
+class Stripes(NamedTuple):
+    """Deals a row to its blocks in stripes of 2**shift tiles, which evens out their lists.
+
+    row      | block 0 | block 1 | block 0 | block 1 | block 0 |
+    round    |         0         |         1         |    2
+    """
+
+    row: Partition  # The whole of it.
+    split: RowSplit
+    shift: Int32
+
+    def tile(self, nth: Int32) -> Int32:
+        """Which of the row's tiles is this block's nth."""
+        stripe = (nth >> self.shift << self.split.shift) + self.split.rank
+        return (stripe << self.shift) + (nth & ((Int32(1) << self.shift) - 1))
+
+    def round_of(self, index: Int32) -> Int32:
+        position = index - self.row.first_index + self.row.elements.misalignment(LINE_BYTES)
+        return shift_right(position, _TILE_SHIFT + self.shift + self.split.shift)
 
 
 @dataclass(frozen=True)
@@ -72,72 +95,86 @@ class Compactor:
     partition: Partition
     tiles: View
     scanner: BlockScan  # The steps alternate between its two words, so each needs one barrier.
+    tile: Callable[[Int32], Int32] = lambda nth: nth  # Which of the partition's tiles it takes.
 
     def prefetch(self) -> None:
         """Starts the first loads, which then run behind the search for a bound."""
-        self._load(warp_index())
+        self._load(self.tile(warp_index()))
 
-    def compact(self, bound: Int32, flip: Int32, output: List, quota: Int32) -> Int32:
+    def compact(self, bound: Int32, order: Order, output: List, quota: Int32) -> Int32:
         """Lists the keys that reach `bound`. Returns their count, or some count over the capacity.
 
         Unless `quota` is 0, it lists only the earliest ties of the bound: that many, or a few more.
         """
         warp = warp_index()
         warps = self.threads // WARP
-        first_tile, total, parity = (Var(Int32(0)) for _ in range(3))
-        least, ties_left = Var(bound), Var(quota)
-        with repeat(
-            lambda: (first_tile.value < self._tile_count) & (total.value <= output.capacity)
-        ):
-            tile = first_tile.value + warp
-            hits = Var(self._hits(tile, least.value, flip))
+        taken, total, parity = (Var(Int32(0)) for _ in range(3))
+        least, ties_left = Var(self._reaching(bound, order)), Var(quota)
+
+        def goes_on() -> Boolean:
+            return (self.tile(taken.value) < self._tile_count) & (total.value <= output.capacity)
+
+        with repeat(goes_on):
+            tile = self.tile(taken.value + warp)
+            hits = Var(self._hits(tile, least.value))
             with when(ties_left.value > 0):
-                above = self._hits(tile, bound + 1, flip)
+                higher = self._reaching(ptx.fresh(bound) + 1, order)  # Fresh, to spare registers.
+                above = self._hits(tile, higher)
                 before, ties = self._scan(hits.value ^ above, parity)
                 hits.value = choose(before < ties_left.value, hits.value, above)
                 ties_left.value = ties_left.value - ties
-                least.value = bound + Int32(ties_left.value <= 0)
-            self._list(hits.value, tile, total, parity, output)
-            first_tile.value = first_tile.value + warps
+                least.value = choose(ties_left.value <= 0, higher, least.value)
+            self._list(hits.value, taken.value + warp, total, parity, output)
+            taken.value = taken.value + warps
         ptx.wait_for_copies()
         sync_block()
         return total.value
 
     def compact_between(
-        self, low: Int32, high: Int32, ceiling: Int32, with_ties: Boolean, flip: Int32, output: List
+        self,
+        low: Int32,
+        high: Int32,
+        ceiling: Int32,
+        with_ties: Boolean,
+        order: Order,
+        output: List,
     ) -> tuple[Int32, Int32, Int32]:
         """Lists and counts the keys from `low` to `high`. It also counts this thread's above them,
         and with `with_ties` its ties of the key just under `low`.
 
-        Keys over `ceiling` count as none of these. Such a ceiling needs a `flip` of 0.
+        Keys over `ceiling` count as none of these. Such a ceiling needs the plain order.
         """
         warps = self.threads // WARP
         highest = INT_MAX >> self.fmt.low_bits
+        from_low, over_high = self._reaching(low, order), self._reaching(high + 1, order)
         total, above, ties, parity = (Var(Int32(0)) for _ in range(4))
-        for first_tile in loop(0, self._tile_count, warps):
+        for first_tile in loop(0, self._tile_count, warps):  # It takes every tile.
             tile = first_tile + warp_index()
-            hits, higher = Var(self._hits(tile, low, flip)), Var(Int32(0))
+            hits, higher = Var(self._hits(tile, from_low)), Var(Int32(0))
             with when(with_ties):
-                ties.value += Int32(cute.arch.popc(self._hits(tile, low - 1, flip) ^ hits.value))
+                with_tied = self._hits(tile, self._reaching(low - 1, order))
+                ties.value += Int32(cute.arch.popc(with_tied ^ hits.value))
             with when(high != highest):
-                higher.value = self._hits(tile, high + 1, flip)
+                higher.value = self._hits(tile, over_high)
                 hits.value = hits.value ^ higher.value
             with when((ceiling != highest) & (tile < self._tile_count)):
                 peak = group_key(self._segment(), self.fmt) >> self.fmt.low_bits
                 with when(any_lane(peak > ceiling)):
-                    higher.value = higher.value ^ self._hits(tile, ceiling + 1, flip)
+                    higher.value = higher.value ^ self._hits(
+                        tile, self._reaching(ceiling + 1, order)
+                    )
             above.value += Int32(cute.arch.popc(higher.value))
             self._list(hits.value, tile, total, parity, output)
         sync_block()
         return total.value, above.value, ties.value
 
-    def _list(self, hits: Int32, tile: Int32, total: Var, parity: Var, output: List) -> None:
+    def _list(self, hits: Int32, nth: Int32, total: Var, parity: Var, output: List) -> None:
         """Ends a step: appends the block's hits if they fit, and starts to load the next tiles."""
         before, count = self._scan(hits, parity)
         slot, total.value = total.value + before, total.value + count
-        self._append(choose(output.holds(total.value), hits, 0), tile, slot, output)
+        self._append(choose(output.holds(total.value), hits, 0), self.tile(nth), slot, output)
         sync_warp()
-        self._load(tile + self.threads // WARP)
+        self._load(self.tile(nth + self.threads // WARP))
 
     def _scan(self, hits: Int32, parity: Var) -> tuple[Int32, Int32]:
         """The hits of the threads before this one, and those of the whole block."""
@@ -148,7 +185,7 @@ class Compactor:
 
     @property
     def _skew(self) -> Int32:
-        return self.partition.elements.misalignment()
+        return self.partition.elements.misalignment(LINE_BYTES)
 
     @property
     def _tile_count(self) -> Int32:
@@ -168,7 +205,7 @@ class Compactor:
         lane = lane_index()
         staged = self._staged
         with when(tile < self._tile_count):
-            source = self.partition.elements.aligned().row(tile, TILE)
+            source = self.partition.elements.aligned(LINE_BYTES).row(tile, TILE)
             start, stop = self._extent(tile)
             mine = source.of(CHUNK).at(lane)
             with when(stop - start == TILE):
@@ -187,20 +224,20 @@ class Compactor:
         chunks = self._staged.run(lane_index() * _SEGMENT, raw(self.fmt.size), _SEGMENT)
         return [word for chunk in chunks for word in chunk.of(CHUNK).get()]
 
-    def _hits(self, tile: Int32, bound: Int32, flip: Int32) -> Int32:
-        """A bit for each of this lane's elements that reaches the bound, the first one highest."""
+    def _reaching(self, key: Int32, order: Order) -> Interval:
+        return order.reaching(key << self.fmt.low_bits)
+
+    def _hits(self, tile: Int32, interval: Interval) -> Int32:
+        """A bit for each of this lane's elements in the interval, the first one highest."""
         hits = Var(Int32(0))
         mine = lane_index() * _SEGMENT
         with when(tile < self._tile_count):
             ptx.wait_for_copies()
             sync_warp()
-            elements = self._segment()
-            if self.fmt.size == 2:
-                elements = [half for word in elements for half in (word << 16, word)]
+            shifts = (16, 0) if self.fmt.size == 2 else (0,)
             found = Int32(0)
-            passes = reaches(bound << self.fmt.low_bits, flip)
-            for i, element in enumerate(elements):
-                found = ptx.add_where(passes(element), found, 1 << (_SEGMENT - 1 - i))
+            for i, (word, shift) in enumerate(product(self._segment(), shifts)):
+                found = ptx.add_where(interval.holds(word, shift), found, 1 << (_SEGMENT - 1 - i))
             hits.value = found
             with when((tile == 0) | (tile == self._tile_count - 1)):
                 first, stop = (ptx.ones_after(maximum(end - mine, 0)) for end in self._extent(tile))

@@ -6,7 +6,7 @@ from typing import Any
 from cutlass import Int32, Int64, cute
 
 from kernels.encoding import Format
-from kernels.primitives.dsl import floats
+from kernels.primitives.dsl import floats, ptx
 from kernels.primitives.dsl.layout import Arena, Formula
 
 Pointer = Int64  # A byte address in global memory, aligned to 16.
@@ -19,6 +19,7 @@ class Kernel:
     threads: int
     resident_blocks: int = 0  # If set, caps the registers so that this many blocks fit on an SM.
     has_clusters: bool = False  # The compiler sets it, from the architecture.
+    waits: bool = False  # Whether it has called `take_turn`.
     kernel: Any
     layout: Any = None  # A method of an `Arena` and of any of the kernel's parameters, by name.
 
@@ -30,10 +31,17 @@ class Kernel:
             self.layout(arena, *map(Formula, names))
         return {
             "threads": self.threads,
+            "waits": self.waits,
             "shared_bytes": arena.size(),
             "per_chunk": self.fmt.per_chunk,
             "softmax_codes": floats.codes(self.fmt),
         }
+
+    def take_turn(self) -> None:
+        """Call first, in a kernel that may follow another of its plan. It can then start early."""
+        self.waits = True
+        if self.has_clusters:  # The same architectures have dependent launch.
+            ptx.follow_previous_launch()
 
     def examples(self) -> dict[str, Any]:
         """An argument for each parameter, to trace the kernel with."""
@@ -47,10 +55,14 @@ class Kernel:
 
     def parameters(self) -> dict[str, Any]:
         """The type of each scalar that a launch passes. A named tuple stands for its fields."""
-        scalars: dict[str, Any] = {}
-        for name, it in self.examples().items():
-            scalars |= it._asdict() if hasattr(it, "_fields") else {name: it}
-        return {name: type(it) for name, it in scalars.items()}
+
+        def flat(record: dict[str, Any]) -> dict[str, Any]:
+            scalars: dict[str, Any] = {}
+            for name, it in record.items():
+                scalars |= flat(it._asdict()) if hasattr(it, "_fields") else {name: type(it)}
+            return scalars
+
+        return flat(self.examples())
 
     @cute.jit
     def __call__(self, blocks: Int32, *arguments: Any) -> None:

@@ -120,6 +120,16 @@ def fence_for_other_blocks() -> None:
     _access("fence.acq_rel.gpu;", [], None)
 
 
+def follow_previous_launch() -> None:
+    """Waits until the launch before this one has ended."""
+    _access("griddepcontrol.wait;", [], None)
+
+
+def leave() -> None:
+    """Ends the thread."""
+    _access("exit;", [], None)
+
+
 # Clusters.
 
 

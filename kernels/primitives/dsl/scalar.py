@@ -52,5 +52,10 @@ def blend(mask: Int32, a: Int32, b: Int32) -> Int32:
     return Int32(cute.arch.lop3(mask, a, b, 0xCA))
 
 
+def and_xor(a: Int32, b: Int32, c: Int32) -> Int32:
+    """`(a & b) ^ c` in one instruction."""
+    return Int32(cute.arch.lop3(a, b, c, 0x6A))
+
+
 def count(conditions: Iterable[Boolean], start: Int32 | int = 0) -> Int32:
     return reduce(lambda total, condition: add_where(condition, total, 1), conditions, Int32(start))

@@ -15,6 +15,7 @@ from kernels.encoding import CHUNK_BYTES, LOWEST_BITS, Format
 from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.scalar import permute, shift_right
 
+SECTOR_BYTES = 32  # What L2 serves at once.
 LINE_BYTES = 128  # A cache line, and one pass over the banks of shared memory.
 
 
@@ -133,7 +134,10 @@ class View:
         self.set(index, value)
 
     def start_copy(self, source: "View", where: Boolean | None = None) -> None:
-        """Starts to fill this shared item from a global one. `ptx.wait_for_copies` ends it."""
+        """Starts to fill this shared item from a global one. `ptx.wait_for_copies` ends it.
+
+        A sector whose two chunks go to different sectors of shared memory is fetched twice.
+        """
         ptx.start_copy(self.address, source.address, self.item.size, where)
 
     def increment(self, index: Int32) -> None:
@@ -148,10 +152,10 @@ class View:
     def prefetch(self, index: Int32 | Int64) -> None:
         ptx.prefetch(self.at(index).address)
 
-    def misalignment(self) -> Int32:
-        """How many items lie between the 16-byte boundary before the view and its start."""
-        return shift_right(Int32(self.address) & (CHUNK_BYTES - 1), self.item.size.bit_length() - 1)
+    def misalignment(self, unit: int = CHUNK_BYTES) -> Int32:
+        """How many items lie between the boundary of `unit` bytes before the view and its start."""
+        return shift_right(Int32(self.address) & (unit - 1), self.item.size.bit_length() - 1)
 
-    def aligned(self) -> "View":
+    def aligned(self, unit: int = CHUNK_BYTES) -> "View":
         """The view from that boundary."""
-        return replace(self, address=self.address & -CHUNK_BYTES)
+        return replace(self, address=self.address & -unit)

@@ -7,27 +7,28 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Float32, Int32, cute
 
-from kernels.encoding import LOWEST_BITS, QUAD, Format
+from kernels.encoding import QUAD, Format
 from kernels.primitives.block.cluster import Cluster
 from kernels.primitives.block.compaction import TILE, Compactor
 from kernels.primitives.block.reduce import BlockReduce
 from kernels.primitives.dsl.flow import Var, choose, loop, repeat, when
-from kernels.primitives.dsl.keys import group_key
 from kernels.primitives.dsl.ptx import fresh, square_root
 from kernels.primitives.dsl.scalar import (
     bit_length,
+    count,
     maximum,
     minimum,
     permute,
     shift_right,
     unsigned_minimum,
 )
-from kernels.primitives.dsl.threads import thread_index
-from kernels.primitives.dsl.views import CHUNK, raw
+from kernels.primitives.dsl.threads import lane_index, sync_block, thread_index
+from kernels.primitives.dsl.views import CHUNK, View, raw
 from kernels.primitives.select.radix import ByCount, RadixSelect, State
 from kernels.primitives.select.sources import Row, Visitor, show_keys
+from kernels.primitives.warp.collective import reduce_warp
 
 _BURST_SHIFT = 2  # The probe takes 2**2 chunks at a time: fewer waste memory's 64-byte bursts.
 BURST_CHUNKS = 1 << _BURST_SHIFT
@@ -59,8 +60,8 @@ class Probe:
         self, fmt: Format, threads: int, row: Row, shift: Int32, scattered: Boolean
     ) -> None:
         """Starts to load the first batch."""
-        elements, _, length, self._flip = row
-        self._fmt, self._threads, self._shift, self._scattered = fmt, threads, shift, scattered
+        elements, _, length, self._order = row
+        self._fmt, self._threads, self._shift, self.scattered = fmt, threads, shift, scattered
         burst = fmt.per_chunk << _BURST_SHIFT
         skipped = -(Int32(elements.address) >> (fmt.size // 2)) & (burst - 1)  # Up to a burst.
         chunks = shift_right(length - unsigned_minimum(skipped, length), fmt.chunk_shift)
@@ -74,10 +75,10 @@ class Probe:
 
     def _load(self, first: Int32) -> list[Int32]:
         fmt = self._fmt
-        padding = self._flip ^ LOWEST_BITS
+        padding = self._order.last(fmt)
         tasks = [first + i * self._threads for i in range(_LOADS)]
         loaded = Var([Int32(0)] * 4 * _LOADS)
-        with when(~self._scattered):
+        with when(~self.scattered):
             within = first & ((1 << _BURST_SHIFT) - 1)
             chunks = [(self._choice(it >> _BURST_SHIFT) << _BURST_SHIFT) + within for it in tasks]
             loaded.value = [
@@ -85,12 +86,12 @@ class Probe:
                 for task, chunk in zip(tasks, chunks, strict=True)
                 for word in self._chunks.get(chunk, task < self._count, padding)
             ]
-        with when(self._scattered):
+        with when(self.scattered):
             # Fresh, or the compiler would hold every offset in a register for the whole kernel.
             elements = self._chunks.of(raw(fmt.size))
-            count = fresh(self._count)
+            chunks_in_all = fresh(self._count)
             found = [
-                elements.get(self._choice(task + i * count), task < count, padding)
+                elements.get(self._choice(task + i * chunks_in_all), task < chunks_in_all, padding)
                 for task in map(fresh, tasks)
                 for i in range(fmt.per_chunk)
             ]
@@ -100,10 +101,31 @@ class Probe:
 
     def peak(self, reducer: BlockReduce) -> Int32:
         """The largest key of the block's first batch."""
-        flipped = [word ^ self._flip for word in self._first_batch]
-        return reducer.reduce(("max", group_key(flipped, self._fmt) >> self._fmt.low_bits))[0]
+        mine = self._order.largest_key(self._first_batch, self._fmt)
+        return reducer.reduce(("max", mine >> self._fmt.low_bits))[0]
 
     def keys(self, visit: Visitor) -> None:
+        self._each(lambda _, chunk: show_keys(chunk, self._order, self._fmt, visit))
+
+    def most_in_a_partition(self, key: Int32, cluster: Cluster, counts: View) -> Int32:
+        """About how many elements reach a key, in the partition that has the most.
+
+        It holds for a probe of bursts. `counts` has a zero in shared memory for each lane.
+        """
+        interval = self._order.reaching(key << self._fmt.low_bits)
+        shifts = (16, 0) if self._fmt.size == 2 else (0,)
+        per_task = Float32(cluster.size) * cute.arch.rcp_approx(Float32(self._count))
+
+        def add(task: Int32, chunk: list[Int32]) -> None:
+            found = count(interval.holds(word, shift) for word in chunk for shift in shifts)
+            counts.fetch_add(Int32(Float32(task) * per_task), found, found != 0)
+
+        self._each(add)
+        sync_block()
+        return reduce_warp(counts[lane_index()], "max") << self._shift
+
+    def _each(self, visit: Callable[[Int32, list[Int32]], None]) -> None:
+        """Shows each of this thread's chunks, and its number."""
         batch = Var(self._first_batch)
         step = self._threads * _LOADS
         for first in loop(thread_index(), self._count, step):
@@ -112,7 +134,7 @@ class Probe:
                 batch.value = self._load(first + step)
             for i in range(_LOADS):
                 with when(first + i * self._threads < self._count):
-                    show_keys(loaded[4 * i : 4 * i + 4], self._flip, self._fmt, visit)
+                    visit(first + i * self._threads, loaded[4 * i : 4 * i + 4])
 
     def find(self, select: RadixSelect, peak: Int32, rank: Int32, slack: Int32) -> State:
         """A range that holds the key `rank` down the probe. If it is too small, every key."""
@@ -138,6 +160,7 @@ class Bound(NamedTuple):
     shift: Int32  # Bins of 2**shift keys suit the elements that reach it.
     ties: Int32  # If the probe has far more of this very key than it needs, how many. Otherwise 0.
     quota: Int32  # In that case, how many of the row's ties should be enough. Otherwise 0.
+    probe: Probe
 
 
 class Prober(NamedTuple):
@@ -177,4 +200,4 @@ class Prober(NamedTuple):
         has_many_ties = (kth.inside - kth.need > 2 * slack) & (kth.low != every_key.high)
         quota = minimum((kth.need + slack) << self.shift, k)
         ties, quota = (choose(has_many_ties, it, 0) for it in (kth.inside, quota))
-        return Bound(kth.low, minimum(shift, every_key.shift), ties, quota)
+        return Bound(kth.low, minimum(shift, every_key.shift), ties, quota, probe)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Int32, Int64
 
-from kernels.encoding import QUAD, Format, ordered
+from kernels.encoding import QUAD, Format
 from kernels.primitives.block.cluster import RowSplit
 from kernels.primitives.block.compaction import Partition
 from kernels.primitives.dsl.flow import choose, loop, when
 from kernels.primitives.dsl.kernel import Pointer
-from kernels.primitives.dsl.keys import element_keys
+from kernels.primitives.dsl.keys import Order
 from kernels.primitives.dsl.ranges import Ranges
 from kernels.primitives.dsl.scalar import below, shift_right, unsigned_minimum
 from kernels.primitives.dsl.threads import WARP, lane_index, warp_index
@@ -22,8 +22,8 @@ Visitor = Callable[[Int32], None]
 Source = Callable[[Visitor], None]  # Shows each key once, with 16-bit ones shifted down.
 
 
-def show_keys(packed: list[Int32], flip: Int32, fmt: Format, visit: Visitor) -> None:
-    for key in element_keys([word ^ flip for word in packed], fmt):
+def show_keys(packed: list[Int32], order: Order, fmt: Format, visit: Visitor) -> None:
+    for key in order.keys(packed, fmt):
         visit(key >> fmt.low_bits)
 
 
@@ -33,13 +33,13 @@ class Row(NamedTuple):
     elements: View
     first: Int32
     length: Int32
-    flip: Int32
+    order: Order
 
     @classmethod
-    def of(cls, fmt: Format, x: Pointer, index: Int32, ranges: Ranges, smallest: Int32) -> "Row":
+    def of(cls, fmt: Format, x: Pointer, index: Int32, ranges: Ranges, order: Order) -> "Row":
         first, length = ranges.of(index)
         elements = View(x, element(fmt)).row(index, ranges.n).at(first).held()
-        return cls(elements, first, Int32(length), smallest * fmt.signs)
+        return cls(elements, first, Int32(length), order)
 
     def needs_select(self, k: Int32) -> Boolean:
         return (k != 0) & below(k, self.length)
@@ -62,16 +62,16 @@ class Run:
     elements: View
     first: Int32  # The slice's offset in the whole.
     length: Int32
-    flip: Int32
+    order: Order
     loads: int = 4  # Quads in flight from global memory: more hide latency and cost registers.
 
     @classmethod
-    def of_warp(cls, fmt: Format, threads: int, whole: View, length: Int32, flip: Int32) -> "Run":
+    def of_warp(cls, fmt: Format, threads: int, whole: View, length: Int32, order: Order) -> "Run":
         step = threads // WARP * QUAD
         size = shift_right(length + (step - 1), step.bit_length() - 1) * QUAD
         first = unsigned_minimum(warp_index() * size, length & -QUAD)
         mine = choose(below(warp_index() * size, length), unsigned_minimum(length - first, size), 0)
-        return cls(fmt, whole.at(first), first, mine, flip)
+        return cls(fmt, whole.at(first), first, mine, order)
 
     @property
     def _is_global(self) -> bool:
@@ -79,8 +79,8 @@ class Run:
 
     def keys(self, visit: Visitor) -> None:
         self._scan(
-            lambda quad: show_keys(quad, self.flip, self.fmt, visit),
-            lambda bits: visit(ordered(bits ^ self.flip) >> self.fmt.low_bits),
+            lambda quad: show_keys(quad, self.order, self.fmt, visit),
+            lambda bits: visit(self.order.key(bits) >> self.fmt.low_bits),
         )
 
     def each(self, visit: Visitor) -> None:

@@ -9,16 +9,17 @@ not, one more sort ends it: by run, then low bits, then index, which together fi
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from cutlass import Boolean, Float32, Int32
 
 from kernels.encoding import ordered, position_of
-from kernels.primitives.dsl.flow import Var, when
+from kernels.primitives.dsl.flow import Var, loop, when
 from kernels.primitives.dsl.scalar import count
 from kernels.primitives.dsl.threads import lane_index
 from kernels.primitives.warp.collective import running_sum, shuffle_up
 from kernels.primitives.warp.neighbours import any_pair, swap_until_sorted
-from kernels.primitives.warp.networks import LaneTopK
+from kernels.primitives.warp.networks import LaneTopK, apply, bitonic_merger, sorter
 
 _PASSES_BEFORE_SORT = 3  # Fewer would sort ordinary rows, and more delay those with many near ties.
 _MOST_SWAPPED = 16  # Up to this k, even the most passes cost no more than a sort.
@@ -69,4 +70,20 @@ def _sorted_by_run(
         run = count([opens], run)
         rank = (top.k // 2 - 1 - run) * (mask + 1) + (ordered(element) & mask)
         packed.append(rank * (mask + 1) + (mask - index))
-    return [position_of(word, mask) for word in top(packed, sort=True)]
+    return [position_of(word, mask) for word in _sort_in_loops(packed, top)]
+
+
+def _sort_in_loops(words: list[Int32], top: LaneTopK[Int32]) -> list[Int32]:
+    """What `top` does for a list of its own size, in a fraction of the code."""
+    ops = top.ops
+    keys = Var(apply(sorter(len(words)), words, ops.exchange))
+    for level in loop(0, top.lanes.bit_length() - 1) if top.lanes > 1 else ():
+        bit: Any = Int32(1) << level
+        theirs = [ops.shuffle(key, 2 * bit - 1) for key in reversed(keys.value)]
+        keys.value = [ops.keep(a, b, bit) for a, b in zip(keys.value, theirs, strict=True)]
+        for step in loop(1, level + 1):
+            keys.value = [
+                ops.keep(it, ops.shuffle(it, bit >> step), bit >> step) for it in keys.value
+            ]
+        keys.value = apply(bitonic_merger(len(words)), keys.value, ops.exchange)
+    return keys.value

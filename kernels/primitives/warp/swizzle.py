@@ -54,8 +54,12 @@ class Swizzled:
             for byte in range(0, count * item.size, step * item.size or CHUNK_BYTES)
         ]
 
+    def chunk(self, first: int, offset: Int32) -> View:
+        """Where chunk `first + offset` lies. The XOR repeats, so many calls share their work."""
+        period = self._step_bytes * self._conflicts // CHUNK_BYTES if self._conflicts > 1 else 1
+        return self.at(offset + first % period, CHUNK).at(first - first % period)
+
     def across_lanes(self, chunks: int) -> Iterator[tuple[int, View]]:
         """Walks the chunks, one per lane: each step's first chunk, and where this lane's lies."""
-        period = math.lcm(WARP, self._step_bytes * self._conflicts // CHUNK_BYTES)
         for first in range(0, chunks, WARP):
-            yield first, self.at(lane_index() + first % period, CHUNK).at(first - first % period)
+            yield first, self.chunk(first, lane_index())

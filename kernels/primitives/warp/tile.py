@@ -1,22 +1,25 @@
 """A warp's short rows, staged in shared memory."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from cutlass import Boolean, Int32
+from cutlass import Boolean, Int32, Int64
 
 from kernels.encoding import LOWEST_BITS, Format
-from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
+from kernels.primitives.dsl.flow import Var, choose, loop, when
 from kernels.primitives.dsl.ptx import ones_after, wait_for_copies
 from kernels.primitives.dsl.scalar import below, divide, maximum, minimum, permute
 from kernels.primitives.dsl.threads import WARP, lane_index, sync_warp
-from kernels.primitives.dsl.views import CHUNK, WORD, View, raw, words
+from kernels.primitives.dsl.views import CHUNK, SECTOR_BYTES, WORD, View, raw, words
+from kernels.primitives.warp.collective import shuffle_from
 from kernels.primitives.warp.swizzle import Swizzled
 
 Skew: TypeAlias = Int32 | int  # Slots before a row's start. A plain 0 if there never are any.
 
-_LOADS_IN_FLIGHT = 16  # For rows that load by element: more hide latency and cost registers.
+_CONVERTED_AT_ONCE = 4  # Chunks per lane: more hide latency and cost registers.
+_LEAST_COPY_WIDTH = 4  # Adjacent chunks: fewer touch too many lines with one instruction.
 
 
 def _batch_size(total: int, most: int) -> int:
@@ -40,6 +43,8 @@ class Tile:
         x          | a a a a | a a b b | b b b b |
         skewed     | a a a a | a a _ _ |    | _ _ b b | b b b b |     each row takes its own chunks
         spread     | a a a a | a a _ _ |    | b b b b | b b _ _ |     lanes move tiny rows apart
+
+    A skewed row must be at least a chunk long, and leave room for a skew from a chunk's start.
     """
 
     fmt: Format
@@ -66,15 +71,23 @@ class Tile:
     def _lanes(self) -> int:
         return self.capacity // self._segment
 
+    @property
+    def _copy_width(self) -> int:
+        """The lanes that copy one row: the most that take no more steps than a few would."""
+        least = min(_LEAST_COPY_WIDTH, 1 << (self._row_chunks - 1).bit_length())
+        widths = [it for it in (32, 16, 8, 4, 2, 1) if it >= least and it * self.rows % WARP == 0]
+        return min(widths, key=lambda it: -self._row_chunks % it)
+
     def read(self, slot: Int32, count: int) -> list[Int32]:
         """The words that hold `count` elements from `slot` on."""
         item = words(min(count, self.fmt.per_chunk) * self.fmt.size // WORD.size)
         chunks = self.layout.run(slot, raw(self.fmt.size), count)
         return [word for chunk_at in chunks for word in chunk_at.of(item).get()]
 
-    def fill(self, source: View, rows: Int32, n: Int32, flip: Int32, is_last: Boolean) -> Skew:
-        """Loads `rows` rows of `n` elements, XORed with `flip`. Returns this lane's row's skew."""
-        source = source.of(raw(self.fmt.size))
+    def fill(self, x: View, first_row: Int64, all_rows: Int64, n: Int32, padding: Int32) -> Skew:
+        """Loads the rows of `x` from `first_row` on. Returns the skew of this lane's row."""
+        source = x.of(raw(self.fmt.size)).row(first_row, n)
+        rows = Int32(minimum(all_rows - first_row, self.rows))
         whole = (n == self.capacity) & (rows == self.rows)
         with when(whole):
             mine = source.of(CHUNK).at(lane_index())
@@ -83,17 +96,42 @@ class Tile:
             wait_for_copies()
 
         skew = Var(Int32(0))
-        with when(~whole):
-            skew.value = self._fill_padded(source, rows, n, flip ^ LOWEST_BITS, is_last)
-        self._flip(flip)
+        if self.skews:
+            with when(~whole):
+                start = Int32(first_row) * n  # Only its low bits matter.
+                is_last = first_row + self.rows >= all_rows
+                skew.value = self._fill_skewed(source, start, rows, n, padding, is_last)
+        else:
+            is_aligned = n & (self.fmt.per_chunk - 1) == 0
+            with when(~whole & is_aligned):
+                self._fill_by_chunk(source, Int32(0), Int32(0), rows * n, n, padding)
+            with when(~is_aligned):
+                self._fill_and_spread(source, rows, n, padding)
+        sync_warp()
         return skew.value if self.skews else 0
+
+    def convert(self, function: Callable[[Int32], Int32]) -> None:
+        """Replaces each word of the tile."""
+        mine = self.layout.memory.of(CHUNK).at(lane_index())
+        batch = _batch_size(self._chunks, _CONVERTED_AT_ONCE)
+        for first in loop(0, self._chunks, WARP * batch):
+            chunks = [mine.at(first).at(WARP * i) for i in range(batch)]
+            for chunk_at, loaded in [(it, it.get()) for it in chunks]:
+                chunk_at[0] = list(map(function, loaded))
+        sync_warp()
+
+    @property
+    def most_skew(self) -> int:
+        return SECTOR_BYTES // self.fmt.size - 1 if self.skews else 0
 
     def _chunks_for(self, slots: Int32) -> Int32 | int:
         """How many of a row's hold that many slots, after any skew. The rest are padding."""
         per_chunk = self.fmt.per_chunk
         if not (self.skews and self.pads):
             return self._row_chunks
-        return minimum(divide(slots + 2 * (per_chunk - 1), per_chunk)[0], self._row_chunks)
+        return minimum(
+            divide(slots + self.most_skew + per_chunk - 1, per_chunk)[0], self._row_chunks
+        )
 
     def move_to_front(self, row: Int32, start: Int32, length: Int32, n: Int32) -> None:
         """Moves a range of this lane's row, which has n elements, to the row's first slots."""
@@ -124,49 +162,57 @@ class Tile:
             self.layout.at(row * self._row_chunks + later, CHUNK)[0] = [Int32(LOWEST_BITS)] * 4
         sync_warp()
 
-    def _flip(self, flip: Int32) -> None:
-        sync_warp()
-        with when(flip != 0):
-            mine = self.layout.memory.of(CHUNK).at(lane_index())
-            for first in range(0, self._chunks, WARP):
-                mine[first] = [word ^ flip for word in mine[first]]
-            sync_warp()
-
-    def _fill_padded(
-        self, source: View, rows: Int32, n: Int32, padding: Int32, is_last: Boolean
+    def _fill_skewed(
+        self, source: View, start: Int32, rows: Int32, n: Int32, padding: Int32, is_last: Boolean
     ) -> Int32:
-        per_chunk = self.fmt.per_chunk
-        skew = Var(Int32(0))
-        most_skew = per_chunk - minimum(n & -n, per_chunk)
-        by_chunk = (most_skew == 0) & (rows == self.rows)
-        if self.skews:  # But not in the last tile, whose last chunk may end outside the array.
-            by_chunk |= (n >= per_chunk) & (n + most_skew <= self.capacity) & ~is_last
-        with when(by_chunk):
-            self._fill_by_chunk(source, n, padding)
-            if self.skews:
-                with when(most_skew != 0):
-                    start = source.misalignment() + divide(lane_index(), self._lanes)[0] * n
-                    skew.value = start & (per_chunk - 1)
-                    if self.pads:
-                        self._pad_ends(skew.value, n, padding)
-        with otherwise():
-            fill = self._fill_by_element if self.skews else self._fill_and_spread
-            fill(source, rows, n, padding)
-        return skew.value
+        """A row is skewed from a sector if there is room, since a split sector is fetched twice."""
+        per_chunk, per_sector = self.fmt.per_chunk, self.most_skew + 1
+        has_room = n + per_sector - minimum(n & -n, per_sector) <= self.capacity
+        in_unit = choose(has_room, Int32(per_sector - 1), per_chunk - 1)
+        first = start & in_unit
+        origin, stop = source.at(-first).held(), first + rows * n
+        whole = choose(is_last, stop & -per_chunk, stop)  # The array may end inside a chunk.
+        self._fill_by_chunk(origin, first, in_unit, whole, n, padding)
+        with when(whole != stop):
+            sync_warp()
+            at, last_origin = whole + lane_index(), (stop - n) & ~in_unit
+            with when(at < stop):
+                slot = (rows - 1) * self.capacity + at - last_origin
+                self.layout.at(slot, origin.item)[0] = origin[at]
+        skew = (start + divide(lane_index(), self._lanes)[0] * n) & in_unit
+        if self.pads:
+            with when(n & (per_chunk - 1) != 0):
+                self._pad_ends(skew, n, padding)
+        return skew
 
-    def _fill_by_chunk(self, source: View, n: Int32, padding: Int32) -> None:
-        """Each row takes the aligned chunks that it touches."""
-        per_chunk = self.fmt.per_chunk
-        aligned = source.aligned().of(CHUNK).held()
+    def _fill_by_chunk(
+        self, origin: View, first: Int32, in_unit: Int32, stop: Int32, n: Int32, padding: Int32
+    ) -> None:
+        """Each row takes the aligned chunks that it touches, `width` adjacent ones at a time.
+
+        The rows start at element `first` from the origin, and no chunk starts at `stop` or later.
+        """
+        per_chunk, width = self.fmt.per_chunk, self._copy_width
+        my_row, my_column = divide(lane_index(), width)
+        slot = my_column * per_chunk
         unused = []  # Padded in a second loop, or the assembler would branch on each chunk.
-        for first, chunk_at in self.layout.across_lanes(self._chunks):
-            row, column = divide(first + lane_index(), self._row_chunks)
-            first_chunk, skew = divide(source.misalignment() + row * n, per_chunk)
-            real = column * per_chunk - n < skew
-            chunk_at.start_copy(aligned.at(first_chunk + column), real)
-            unused.append((chunk_at, ~real))
-        for chunk_at, where in unused if self.pads else ():
-            chunk_at.set(0, [padding] * 4, where)
+        for first_row in range(0, self.rows, WARP // width):
+            position = first + (first_row + my_row) * n
+            mine = (position & ~in_unit) + slot
+            left = minimum(position + n, stop) - mine
+            for column in range(0, self._row_chunks, width):
+                real = column * per_chunk < left
+                if self.skews and not column:
+                    real &= mine + per_chunk > position
+                chunk = first_row * self._row_chunks + column
+                chunk_at = self.layout.chunk(chunk, my_row * self._row_chunks + my_column)
+                chunk_at.start_copy(origin.at(mine).of(CHUNK).at(column), real)
+                unused.append((chunk_at, ~real & (my_column < self._row_chunks - column)))
+        if self.pads:
+            # Shuffles make four registers of it, which the assembler would refill for each store.
+            filler = [shuffle_from(padding, i) for i in range(4)]
+            for chunk_at, where in unused:
+                chunk_at.set(0, filler, where)
         wait_for_copies()
 
     def _pad_ends(self, skew: Int32, n: Int32, padding: Int32) -> None:
@@ -175,12 +221,12 @@ class Tile:
         item = raw(self.fmt.size)
         row, lane = divide(lane_index(), self._lanes)
         stop = skew + n
-        last = (stop - 1) & -per_chunk
-        head, tail = (self.layout.at(row * self.capacity + it, item).at(lane) for it in (0, last))
+        first, last = skew & -per_chunk, (stop - 1) & -per_chunk
+        head, tail = (self.layout.at(row * self.capacity + it, item) for it in (first, last))
         sync_warp()
         for i in range(0, per_chunk, self._lanes):
-            head.set(i, padding, lane + i < skew)
-            tail.set(i, padding, (lane + i >= stop - last) & (lane + i < per_chunk))
+            head.at(lane).set(i, padding, lane + i < skew - first)
+            tail.at(lane).set(i, padding, (lane + i >= stop - last) & (lane + i < per_chunk))
 
     def _fill_and_spread(self, source: View, rows: Int32, n: Int32, padding: Int32) -> None:
         """Copies the rows as they lie. Each lane then moves its segments, from the last."""
@@ -218,19 +264,3 @@ class Tile:
         odd = start & 1
         found = [first.get(i, 2 * i < count + odd, padding) for i in range(self._segment // 2 + 1)]
         return [permute(a, b, 0x3210 + 0x2222 * odd) for a, b in itertools.pairwise(found)]
-
-    def _fill_by_element(self, source: View, rows: Int32, n: Int32, padding: Int32) -> None:
-        """For the batch's last tile, and for rows that leave no room for a skew."""
-        per_word = WORD.size // self.fmt.size
-        total = 4 * self._chunks
-        batch = _batch_size(total, _LOADS_IN_FLIGHT // per_word)
-        for first in loop(0, total, WARP * batch):
-            mine = [first + i * WARP + lane_index() for i in range(batch)]
-            loaded = []
-            for row, column in (divide(word * per_word, self.capacity) for word in mine):
-                origin = source.at(row * n + column)
-                left = choose(row < rows, n - column, 0)
-                loaded.append([origin.get(i, left > i, padding) for i in range(per_word)])
-            for word, halves in zip(mine, loaded, strict=True):
-                whole = halves[0] if per_word == 1 else permute(halves[0], halves[1], 0x5410)
-                self.layout.at(word, WORD)[0] = whole

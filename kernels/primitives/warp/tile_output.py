@@ -4,16 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cutlass import Boolean, Int32
+from cutlass import Boolean, Float32, Int32, cute
 
 from kernels.encoding import CHUNK_BYTES
-from kernels.primitives.dsl.flow import choose, when
+from kernels.primitives.dsl.flow import choose, loop, when
 from kernels.primitives.dsl.scalar import divide
 from kernels.primitives.dsl.threads import WARP, lane_index, sync_warp
 from kernels.primitives.dsl.views import CHUNK, WORD, View, packed, raw
 from kernels.primitives.warp.swizzle import Swizzled
 
 _MOST_PACKING_LANES = 4  # Per row. More leave a warp too few rows to fill whole chunks.
+_LEAST_BY_CHUNK = 6  # Winners per lane. With fewer, other ways cost little even at their worst.
 
 
 class Output(NamedTuple):
@@ -50,6 +51,12 @@ def store_winners(
         whole = k == capacity
         with when(whole):
             _store_whole(staged, rows * (capacity // slots))
+    per_chunk = CHUNK_BYTES // min(it.rows.item.size for it in outputs)
+    if slots >= _LEAST_BY_CHUNK and capacity % per_chunk == 0:
+        by_chunk = ~whole & (k & (per_chunk - 1) == 0)
+        with when(by_chunk):
+            _store_by_chunk(staged, capacity, rows, k)
+        whole |= by_chunk
     with when(~whole):
         if slots == 1:
             row, rank = divide(lane, capacity)
@@ -73,6 +80,19 @@ def _store_whole(staged: Staged, real_lanes: Int32) -> None:
         mine = output.rows.of(CHUNK).at(lane)
         for first, chunk_at in layout.across_lanes(WARP * lane_chunks):
             mine.set(first, chunk_at.get(), first + lane < real_lanes * lane_chunks)
+
+
+def _store_by_chunk(staged: Staged, capacity: int, rows: Int32, k: Int32) -> None:
+    """For a k of whole chunks, at which packed rows would start in the same few banks."""
+    _stage(staged)
+    for output, layout in staged:
+        per_chunk = CHUNK_BYTES // output.rows.item.size
+        width, _ = divide(k, per_chunk)
+        per_row = cute.arch.rcp_approx(Float32(width))
+        for chunk in loop(lane_index(), rows * width, WARP):
+            row = Int32((Float32(chunk) + 0.5) * per_row)
+            found = layout.at(chunk + row * (capacity // per_chunk - width), CHUNK).get()
+            output.rows.of(CHUNK)[chunk] = found
 
 
 def _store_packed(staged: Staged, capacity: int, rows: Int32, k: Int32) -> None:

@@ -11,7 +11,7 @@ from kernels.primitives.dsl.flow import choose, loop, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.ranges import Ranges
-from kernels.primitives.dsl.scalar import minimum
+from kernels.primitives.dsl.scalar import divide, minimum
 from kernels.primitives.dsl.threads import WARP, block_index, lane_index, warp_index
 from kernels.primitives.dsl.views import BYTE, LINE_BYTES, WORD, Item, View, element
 from kernels.primitives.warp.swizzle import Swizzled
@@ -73,12 +73,12 @@ class TiledKernel(Kernel):
         return max(staging_bytes(self.slots) - self.batch_bytes, 0)
 
     @contextmanager
-    def my_tile(self, rows: Int64) -> Iterator[tuple[Tile, Window]]:
-        """Runs the body in the warps that have rows."""
+    def my_tile(self, rows: Int64, *sizes: Int32) -> Iterator[tuple[Tile, Window]]:
+        """Runs the body in the warps that have rows. The `sizes` are for `layout`."""
         spec, fmt = self.spec, self.fmt
         warp = warp_index() if spec.warps > 1 else Int32(0)
         first_row = (Int64(block_index()) * spec.warps + Int64(warp)) * self.tile_rows
-        space = self.layout(Arena.of_block())(warp)
+        space = self.layout(Arena.of_block(), *sizes)(warp)
         layout = Swizzled(space.rows, self.segment * fmt.size)
         tile = Tile(fmt, layout, self.tile_rows, spec.n, spec.skews, self.pads)
         with when(first_row < rows):
@@ -111,6 +111,10 @@ class TiledKernel(Kernel):
         """This lane's items, with `filler` instead of those after its row's first `count`."""
         left = count - self.lane_in_row() * self.slots
         return [choose(left > i, item, filler) for i, item in enumerate(items)]
+
+    def row_in_tile(self, first_row: Int32) -> Int32:
+        """This lane's row, in the batch that starts there."""
+        return first_row + divide(lane_index(), self.spec.lanes)[0]
 
     def lane_in_row(self) -> Int32:
         return lane_index() & (self.spec.lanes - 1)

@@ -25,6 +25,7 @@ from kernels.primitives.dsl.flow import Var, choose, when
 from kernels.primitives.dsl.keys import element_keys, group_key
 from kernels.primitives.dsl.scalar import blend, divide, maximum, minimum
 from kernels.primitives.dsl.threads import lane_index
+from kernels.primitives.dsl.views import SECTOR_BYTES
 from kernels.primitives.warp.collective import any_lane, shuffle_from
 from kernels.primitives.warp.comparators import WarpOps
 from kernels.primitives.warp.networks import LaneTopK
@@ -117,7 +118,7 @@ class Tournament:
     ) -> list[Int32]:
         """Puts labels from `first` down into adjacent groups' keys, in the fewest logic ops."""
         mask = ops.one * self.position_mask  # Opaque, or the compiler splits one logic op in two.
-        may_wrap = 0 if isinstance(skew, int) else self.fmt.per_chunk
+        may_wrap = 0 if isinstance(skew, int) else SECTOR_BYTES // self.fmt.size
         constant = len(keys) * group == self.spec.n and not may_wrap
         result = []
         for i, key in enumerate(keys):

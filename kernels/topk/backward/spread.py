@@ -35,6 +35,7 @@ class Spread(Kernel):
         k: Int32,
         blocks_per_row: Int32,
     ) -> None:
+        self.take_turn()
         item = raw(self.fmt.size)
         row, block = divide(block_index(), blocks_per_row)
         first = block * self.threads * self.spec.items + thread_index()

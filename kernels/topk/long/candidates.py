@@ -13,14 +13,13 @@ from cutlass import Boolean, Int32, Int64, Uint64
 from kernels.primitives.block.histogram import DIGIT_BITS, MOST_BINS, Histogram
 from kernels.primitives.dsl.flow import Var, choose, repeat, when
 from kernels.primitives.dsl.layout import Arena
-from kernels.primitives.dsl.ptx import add_where
+from kernels.primitives.dsl.ptx import add_where, opaque_one
 from kernels.primitives.dsl.scalar import bit_length, count, maximum
-from kernels.primitives.dsl.threads import WARP, lane_index, sync_block, thread_index
-from kernels.primitives.dsl.views import BYTE, WIDE, WORD, Item, View
-from kernels.primitives.warp.collective import any_lane, count_upto, running_sum, shuffle_from
+from kernels.primitives.dsl.threads import sync_block, thread_index
+from kernels.primitives.dsl.views import WIDE, WORD, Item, View
 
 Visitor = Callable[[Sequence[Int64], Sequence[Boolean]], None]  # (candidates, which are real)
-Source = Callable[[Visitor], None]  # Shows each candidate once, to whole warps at a time.
+Source = Callable[[Visitor], None]  # Shows each candidate once.
 
 
 class Candidate(NamedTuple):
@@ -29,6 +28,12 @@ class Candidate(NamedTuple):
 
 
 CANDIDATE = Item(8, lambda loaded: Candidate(*loaded))  # Lists compare them as `WIDE` integers.
+
+
+def digit_of(candidate: Int64, low: Int64, shift: Int32) -> Int32:
+    """Its bin, among bins of 2**shift from `low` up. The last one runs on."""
+    distance = Uint64(candidate - low) >> Uint64(shift)
+    return choose(distance < Uint64(MOST_BINS), Int32(distance), MOST_BINS - 1)
 
 
 @dataclass(frozen=True)
@@ -53,13 +58,15 @@ class Selector:
 
     def compact(self, source: Source, bound: Int64, output: View, capacity: Int32) -> Int32:
         """Counts the candidates at or above `bound`. If they fit, they are all in `output`."""
+        # Few lanes add at once. If the assembler saw one address, it would first sum over the warp.
+        counter = self.counter.at(opaque_one() - 1)
 
         def visit(candidates: Sequence[Int64], real: Sequence[Boolean]) -> None:
             passes = [ok & (c >= bound) for c, ok in zip(candidates, real, strict=True)]
             mine = count(passes)
-            with when(any_lane(mine != 0)):
-                slot, fits = self._reserve(mine, len(candidates), capacity)
-                with when(fits):
+            with when(mine != 0):
+                slot = counter.fetch_add(0, mine)
+                with when(slot + mine <= capacity):
                     target = output.at(slot)
                     for candidate, ok in zip(candidates, passes, strict=True):
                         target.set(0, candidate, ok)
@@ -72,15 +79,6 @@ class Selector:
             self.counter[0] = Int32(0)
         sync_block()
         return self.mailbox[0]
-
-    def _reserve(self, mine: Int32, most: int, capacity: Int32) -> tuple[Int32, Boolean]:
-        """Claims `mine` <= `most` slots per lane with one atomic per warp."""
-        upto = count_upto(mine != 0) if most == 1 else running_sum(mine)
-        # With an address that it knows to be uniform, the assembler would repeat the sum.
-        behind = WARP - 1 - lane_index()
-        start = self.counter.of(BYTE).fetch_add(behind, upto, behind == 0)
-        stop = shuffle_from(start, WARP - 1) + upto
-        return stop - mine, stop <= capacity
 
     def narrow(
         self, source: Source, bound: Int64, peak: Int64, total: Int32, k: Int32, room: Int32
@@ -99,8 +97,7 @@ class Selector:
 
             def visit(candidates: Sequence[Int64], real: Sequence[Boolean]) -> None:
                 for candidate, ok in zip(candidates, real, strict=True):
-                    distance = Uint64(candidate - low.value) >> Uint64(shift.value)
-                    digit = choose(distance < Uint64(MOST_BINS), Int32(distance), MOST_BINS - 1)
+                    digit = digit_of(candidate, low.value, shift.value)
                     counted = ok & (candidate >= low.value)
                     self.histogram.current.increment(choose(counted, digit, MOST_BINS))
 
@@ -125,8 +122,12 @@ class Survivors:
         peak: Int64,
     ) -> None:
         self._selector, self._lists, self._capacity = selector, lists, capacity
-        self._k, self._room, self._peak = k, room, peak
+        self._k, self._room, self.peak = k, room, peak
         self._bound, self._current, self.count = Var(bound), Var(lists[0].address), Var(Int32(0))
+
+    @property
+    def bound(self) -> Int64:
+        return self._bound.value
 
     @property
     def list(self) -> View:
@@ -137,25 +138,22 @@ class Survivors:
         first, second = self._lists
         return View(first.address + second.address - self._current.value, WIDE)
 
+    def raise_bound(self, source: Source, total: Int32) -> None:
+        """Raises it until few of the source's candidates reach it, of at most `total` now."""
+        arguments = self._bound.value, self.peak, total, self._k, self._room
+        self._bound.value = self._selector.narrow(source, *arguments)
+
     def start(self, source: Source, total: Int32) -> None:
-        """Raises the bound over the `total` candidates of `source`, and fills the first list."""
+        """Fills the current list. A `total` of 0 expects few candidates to reach the bound."""
         self.count.value = total
-        self._narrow(source)
-        self._compact(source)
+        done = Var(Boolean(False))
+        with repeat(lambda: ~done.value):  # Twice at most. A loop keeps one copy of the code.
+            self.raise_bound(source, self.count.value)
+            arguments = self._bound.value, self.list, self._capacity
+            self.count.value = self._selector.compact(source, *arguments)
+            done.value = self.count.value <= self._capacity
 
     def advance(self, source: Source) -> None:
         """Fills the other list from `source`, which may read the current one."""
-        self._current.value, self.count.value = self.other.address, Int32(0)
-        done = Var(Boolean(False))
-        with repeat(lambda: ~done.value):  # Twice at most. A loop keeps one copy of the code.
-            self._narrow(source)
-            self._compact(source)
-            done.value = self.count.value <= self._capacity
-
-    def _narrow(self, source: Source) -> None:
-        arguments = self._bound.value, self._peak, self.count.value, self._k, self._room
-        self._bound.value = self._selector.narrow(source, *arguments)
-
-    def _compact(self, source: Source) -> None:
-        arguments = self._bound.value, self.list, self._capacity
-        self.count.value = self._selector.compact(source, *arguments)
+        self._current.value = self.other.address
+        self.start(source, Int32(0))

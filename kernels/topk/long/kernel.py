@@ -12,26 +12,28 @@ only those, and keeps the chunks and then the elements that reach it too. On ran
 leaves little more than k. Where it leaves more than a list holds, the block raises the bound again
 and rereads, so no input overflows.
 
-The first maxima are the block's own, or come from maxima.py through scratch memory. The scratch
-may hold several levels, coarsest first, and the block descends through them all.
+The first maxima are the block's own, or the other blocks of its cluster help to take them, or they
+come from maxima.py through scratch memory. The scratch may hold several levels, coarsest first, and
+the block descends through them all.
 """
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, Uint32, cute
 
-from kernels.encoding import INT_MAX, INT_MIN, QUAD, Format, ordered
+from kernels.encoding import INT_MAX, INT_MIN, QUAD, Format
+from kernels.primitives.block.cluster import Cluster
 from kernels.primitives.block.reduce import BlockReduce
 from kernels.primitives.block.softmax import into_row
 from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
-from kernels.primitives.dsl.keys import element_keys
+from kernels.primitives.dsl.keys import Order, element_keys
 from kernels.primitives.dsl.layout import Arena
-from kernels.primitives.dsl.ptx import join
+from kernels.primitives.dsl.ptx import join, leave
 from kernels.primitives.dsl.ranges import Ranges
-from kernels.primitives.dsl.scalar import below, floor_log2, maximum, minimum, shift_right
-from kernels.primitives.dsl.threads import WARP, block_index, sync_block, thread_index, warp_index
+from kernels.primitives.dsl.scalar import below, divide, floor_log2, maximum, minimum, shift_right
+from kernels.primitives.dsl.threads import WARP, sync_block, thread_index, warp_index
 from kernels.primitives.dsl.views import CHUNK, WIDE, WORD, View, element, words
 from kernels.topk.long import LongSpec, sources
 from kernels.topk.long.candidates import CANDIDATE, Selector, Survivors
@@ -41,6 +43,7 @@ from kernels.topk.long.rows import MOST_GROUP_SHIFT, Row
 _STREAM_LOADS = 8  # Chunks that a thread has in flight in the first pass: more cost registers.
 _BATCH = WARP * _STREAM_LOADS
 _LEAST_SLACK = 24  # Candidates kept beyond k, to save histogram passes. It covers a row's ends.
+_LEAST_PER_THREAD = 6  # First maxima. With fewer, a histogram of them all costs no more.
 
 
 class Shared(NamedTuple):
@@ -80,70 +83,97 @@ class LongRows(Kernel):
         scratch_pitch: Int64,
         k: Int32,
         softmax: Int32,
-        smallest: Int32,
+        order: Order,
+        rereads: Int32,  # Whether the values need the signs that their keys dropped.
         missing: Int32,  # The value of a winner that a short range lacks.
         depth: Int32,  # Levels of maxima in the scratch.
         groups: Int32,  # Maxima in the coarsest level: a multiple of a chunk's elements.
         group_shift: Int32,  # A group is 2**group_shift chunks of the next level.
         room: Int32,  # A raised bound leaves from k to this many candidates.
         capacity: Int32,  # Of each list.
+        cluster_shift: Int32,  # A row has 2**cluster_shift blocks, if the depth is 0.
     ) -> None:
+        self.take_turn()
         fmt = self.fmt
         item = element(self.fmt)
-        flip = smallest * self.fmt.signs
         shared = self.layout(Arena.of_block(), capacity, groups, group_shift)
-        first, length = Ranges(starts, lengths, n).of(block_index())
-        row = Row.at(fmt, View(x, item).row(block_index(), n).at(first), length, flip)
-        levels = View(scratch, item).row(block_index(), scratch_pitch)
-        coarsest = Row.at(fmt, levels, Int64(groups), flip)
+        index, cluster = Cluster.of_block(cluster_shift, is_supported=self.has_clusters)
+        first, length = Ranges(starts, lengths, n).of(index)
+        row = Row.at(fmt, View(x, item).row(index, n).at(first), length, order)
+        levels = View(scratch, item).row(index, scratch_pitch)
+        coarsest = Row.at(fmt, levels, Int64(groups), order)
         fan_shift = group_shift + fmt.chunk_shift
         whole = row.end >> (group_shift + fan_shift * (maximum(depth, 1) - 1))  # Groups.
         used = minimum((whole + fmt.per_chunk) & -fmt.per_chunk, groups)
 
         shared.selector.clear()
         with when(depth == 0):
-            self.take_maxima(row, used, group_shift, shared.maxima)
+            self.take_maxima(row, used, group_shift, shared.maxima, cluster)
         with otherwise():
             self.copy_maxima(coarsest, shared.maxima)
-        sync_block()
+        cluster.sync()
+        with when(cluster.size > 1):
+            self.gather_maxima(used, group_shift, shared.maxima, cluster)
 
         bound, peak = self.extremes(shared, used, whole, k)
         survivors = Survivors(shared.selector, shared.lists, capacity, k, room, bound, peak)
         align = Var(31 - floor_log2(groups))  # Puts positions at the top of a label.
-        first_maxima = sources.shared_keys(shared.maxima, used, align.value, self.threads)
-        survivors.start(first_maxima, used)
+        first_maxima = sources.SharedKeys(shared.maxima, used, align.value, self.threads)
+        by_columns = (k <= self.threads) & (used >= _LEAST_PER_THREAD * self.threads)
+        with when(by_columns):  # Few winners then share a column, so its best stands for it.
+            survivors.raise_bound(first_maxima.columns(), Int32(4 * self.threads))
+        survivors.start(first_maxima.each, choose(by_columns, Int32(0), used))
 
         for level in self.finer_levels(row, coarsest, depth, fan_shift):
             align.value = align.value - fan_shift
             self.descend(survivors, level, align.value, group_shift)
 
-        row_indices = View(indices, WORD).row(block_index(), k)
-        row_values = View(values, item).row(block_index(), k)
+        row_indices = View(indices, WORD).row(index, k)
+        row_values = View(values, item).row(index, k)
         found = minimum(survivors.count.value, k)
         with when(found > 0):
-            ranked = in_order(survivors.list, survivors.other, survivors.count.value, self.threads)
+            ranked = in_order(survivors, shared.selector)
             winners = ranked.of(CANDIDATE)
             for rank in loop(thread_index(), found, self.threads):
                 position = shift_right(~winners[rank].label, align.value)
                 row_indices[rank] = position - row.skew + first
 
             def value(rank: Int32) -> Int32:
-                return ordered(winners[rank].key << fmt.low_bits) ^ flip
+                label, key = winners[rank]
+                position = Int64(Uint32(shift_right(~label, align.value)))
+                signed = row.chunks.of(item).get(position, rereads != 0)
+                return choose(rereads != 0, signed, order.element(key << fmt.low_bits))
 
-            largest = choose(flip == 0, Int32(0), found - 1)
+            largest = choose(order.is_reversed, found - 1, 0)
             reducer = shared.reducer.unguarded  # The descent's barriers follow its first call.
             into_row(row_values, value, found, largest, softmax, fmt, reducer)
         for rank in loop(found + thread_index(), k, self.threads):
             row_indices[rank], row_values[rank] = Int32(-1), missing
 
-    def take_maxima(self, row: Row, groups: Int32, shift: Int32, keys: View) -> None:
-        """The last warp may write up to a batch of keys too many, which saves a check."""
+    def take_maxima(
+        self, row: Row, groups: Int32, shift: Int32, keys: View, cluster: Cluster
+    ) -> None:
+        """The blocks take batches in turn. The last may write spare keys, which saves a check."""
 
         def emit(group: Int32, key: Int32, leads: Boolean) -> None:
             keys.set(group, key >> self.fmt.low_bits, leads)
 
-        for start in loop(warp_index() * _BATCH, groups << shift, self.threads * _STREAM_LOADS):
+        first = ((warp_index() << cluster.shift) + cluster.rank) * _BATCH
+        for start in loop(first, groups << shift, cluster.size * (self.threads * _STREAM_LOADS)):
             row.group_maxima(start, _STREAM_LOADS, shift, emit)
+
+    def gather_maxima(self, groups: Int32, shift: Int32, keys: View, cluster: Cluster) -> None:
+        """The first block of the cluster fetches the others' maxima, and goes on alone."""
+        with when(cluster.rank == 0):
+            for first in loop(QUAD * thread_index(), groups, QUAD * self.threads):
+                owner = divide(first << shift, _BATCH)[0] & (cluster.size - 1)
+                quad = keys.at(first).of(CHUNK)
+                quad.set(0, cluster.read(quad, owner, owner != 0), owner != 0)
+        cluster.finish_reading()
+        cluster.wait_for_readers()
+        with when(cluster.rank != 0):
+            leave()
+        sync_block()
 
     def copy_maxima(self, level: Row, keys: View) -> None:
         for chunk in loop(thread_index(), level.end, self.threads):
@@ -189,7 +219,7 @@ class LongRows(Kernel):
             skew, first, tail = (choose(in_x, it, 0) for it in (row.skew, row.first, row.tail))
             address = choose(in_x, row.chunks.address, start.value)
             end = choose(in_x, row.end, chunks.value)
-            yield Row(self.fmt, View(address, CHUNK), skew, first, end, tail, row.flip)
+            yield Row(self.fmt, View(address, CHUNK), skew, first, end, tail, row.order)
 
     def descend(self, survivors: Survivors, row: Row, align: Int32, shift: Int32) -> None:
         """Replaces surviving groups by their surviving elements; large ones by their chunks."""

@@ -11,8 +11,9 @@ from typing import Any
 
 from cutlass import Boolean, Int32, Int64, cute
 
-from kernels.encoding import Format, ordered
+from kernels.encoding import Format
 from kernels.primitives.dsl.kernel import Kernel, Pointer
+from kernels.primitives.dsl.keys import Order
 from kernels.primitives.dsl.ranges import Ranges
 from kernels.primitives.dsl.scalar import divide
 from kernels.primitives.dsl.threads import WARP, block_index, warp_index
@@ -43,17 +44,18 @@ class Maxima(Kernel):
         groups: Int32,  # Groups past the row's end get the lowest value.
         group_shift: Int32,  # A group is 2**group_shift chunks.
         blocks_per_row: Int32,
-        smallest: Int32,
+        order: Order,
     ) -> None:
+        self.take_turn()
         fmt, loads = self.fmt, self.spec.loads
         row_index, block = divide(block_index(), blocks_per_row)
         elements = View(source, element(fmt)).row(row_index, source_pitch).at(source_start)
         first, length = Ranges(starts, lengths, n).of(row_index)
-        row = Row.at(fmt, elements.at(first), length, smallest * fmt.signs)
+        row = Row.at(fmt, elements.at(first), length, order)
         output = View(scratch, element(fmt)).row(row_index, scratch_pitch).at(scratch_start)
 
         def emit(group: Int32, key: Int32, leads: Boolean) -> None:
-            output.set(group, ordered(key) ^ row.flip, leads & (group < groups))
+            output.set(group, order.element(key), leads & (group < groups))
 
         start = (block * self.threads + warp_index() * WARP) * loads
         row.group_maxima(start, loads, group_shift, emit)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from cutlass import Boolean, Int32, Int64
 
-from kernels.encoding import LOWEST_BITS, Format
+from kernels.encoding import Format
 from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
-from kernels.primitives.dsl.keys import group_key
+from kernels.primitives.dsl.keys import Order, group_key
 from kernels.primitives.dsl.scalar import maximum
 from kernels.primitives.dsl.threads import LOG_WARP, WARP, lane_index
 from kernels.primitives.dsl.views import CHUNK, View
@@ -33,27 +33,27 @@ class Row:
     first: Int32
     end: Int32
     tail: Int32  # Elements after chunk `end - 1`.
-    flip: Int32  # XORed into every word, to reverse the order.
+    order: Order
 
     @classmethod
-    def at(cls, fmt: Format, elements: View, n: Int64, flip: Int32) -> "Row":
+    def at(cls, fmt: Format, elements: View, n: Int64, order: Order) -> "Row":
         skew = elements.misalignment()
         stop = n + Int64(skew)
         end = Int32(stop >> fmt.chunk_shift)
         tail = Int32(stop) & (fmt.per_chunk - 1)
         first = choose(skew > 0, Int32(1), 0)
-        return cls(fmt, elements.aligned().of(CHUNK), skew, first, end, tail, flip)
+        return cls(fmt, elements.aligned().of(CHUNK), skew, first, end, tail, order)
 
     def holds(self, chunk: Int32) -> Boolean:
         return (chunk >= self.first) & (chunk < self.end)
 
     def load_chunks(self, chunks: Sequence[Int32], where: Sequence[Boolean]) -> list[list[Int32]]:
-        """The words of each chunk; the lowest value where `where` is false."""
-        loaded = [
-            self.chunks.get(chunk, ok, self.flip ^ LOWEST_BITS)
-            for chunk, ok in zip(chunks, where, strict=True)
-        ]
-        return [[word ^ self.flip for word in words] for words in loaded]
+        """Each chunk, as floats in the plain order. They rank last where `where` is false."""
+        fmt, last = self.fmt, self.order.last(self.fmt)
+        loaded = Var([self.chunks.get(it, ok, last) for it, ok in zip(chunks, where, strict=True)])
+        with when(~self.order.is_plain(fmt)):
+            loaded.value = [[self.order.as_floats(it, fmt) for it in its] for its in loaded.value]
+        return loaded.value
 
     def group_maxima(
         self, start: Int32, loads: int, shift: Int32, emit: Callable[[Int32, Int32, Boolean], None]
@@ -64,8 +64,8 @@ class Row:
         """
         chunks = [start + lane_index() + WARP * i for i in range(loads)]
         keys = Var([Int32(0)] * loads)
-        plain = (start >= self.first) & (start + WARP * loads <= self.end) & (self.flip == 0)
-        with when(plain):
+        inside = (start >= self.first) & (start + WARP * loads <= self.end)
+        with when(inside & self.order.is_plain(self.fmt)):
             mine = self.chunks.at(chunks[0])
             loaded = [mine[i * WARP] for i in range(loads)]
             keys.value = [group_key(words, self.fmt) for words in loaded]

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 from cutlass import Boolean, Int32, Int64, Uint32
 
-from kernels.encoding import ordered
-from kernels.primitives.dsl.flow import loop, when
+from kernels.encoding import INT_MIN
+from kernels.primitives.dsl.flow import Var, choose, loop, when
 from kernels.primitives.dsl.keys import element_keys, group_key
 from kernels.primitives.dsl.ptx import join
-from kernels.primitives.dsl.scalar import shift_right
-from kernels.primitives.dsl.threads import WARP, lane_index, warp_index
+from kernels.primitives.dsl.scalar import maximum, shift_right
+from kernels.primitives.dsl.threads import WARP, lane_index, thread_index, warp_index
 from kernels.primitives.dsl.views import CHUNK, View, element
 from kernels.primitives.warp.ends import Ends
 from kernels.topk.long.candidates import Source, Visitor
@@ -29,16 +29,32 @@ def _adjacent(keys: list[Int32], position: Int32, align: Int32) -> list[Int64]:
     return [join(key, label - i * step) for i, key in enumerate(keys)]
 
 
-def shared_keys(keys: View, count: Int32, align: Int32, threads: int) -> Source:
+@dataclass(frozen=True)
+class SharedKeys:
     """A multiple of four keys in shared memory."""
 
-    def source(visit: Visitor) -> None:
-        for first in loop(warp_index() * WARP, count >> 2, threads):
-            position = 4 * (first + lane_index())
-            four = keys.at(position).of(CHUNK).get(0, position < count)
-            visit(_adjacent(four, position, align), [position < count] * 4)
+    keys: View
+    count: Int32
+    align: Int32
+    threads: int
 
-    return source
+    def each(self, visit: Visitor) -> None:
+        for position in loop(4 * thread_index(), self.count, 4 * self.threads):
+            four = self.keys.at(position).of(CHUNK).get()
+            visit(_adjacent(four, position, self.align), [Boolean(True)] * 4)
+
+    def columns(self) -> Source:
+        """The best candidate of each of `4 * threads` columns. Neighbours are in different ones."""
+        first = 4 * thread_index()
+        best, at = Var([Int32(INT_MIN)] * 4), Var([first] * 4)
+        for position in loop(first, self.count, 4 * self.threads):
+            four = self.keys.at(position).of(CHUNK).get()
+            rivals = zip(four, best.value, at.value, strict=True)
+            at.value = [choose(key > old, position, it) for key, old, it in rivals]
+            best.value = list(map(maximum, four, best.value))
+        pairs = zip(best.value, at.value, strict=True)
+        found = [_adjacent([key], it + i, self.align)[0] for i, (key, it) in enumerate(pairs)]
+        return lambda visit: visit(found, [first < self.count] * 4)
 
 
 @dataclass(frozen=True)
@@ -72,7 +88,8 @@ class Listed:
         for first in loop(warp_index() * batch, stop, step):
             tasks = (first + lane_index() + i for i in range(0, batch, WARP))
             chunks, real = zip(*map(self._chunk, tasks), strict=True)
-            keys = [group_key(words, self.row.fmt) for words in self.row.load_chunks(chunks, real)]
+            loaded = self.row.load_chunks(chunks, real)
+            keys = [group_key(words, self.row.fmt) for words in loaded]
             labels = [~chunk << self._chunk_align for chunk in chunks]
             visit([join(a >> low_bits, b) for a, b in zip(keys, labels, strict=True)], real)
 
@@ -89,5 +106,5 @@ class Listed:
             index, real = Ends.of(row.skew, length, fmt.per_chunk).taken_by(lane_index())
             position = index + row.skew
             bits = row.chunks.of(element(fmt)).get(Int64(Uint32(position)), real)
-            key = ordered(bits ^ row.flip) >> fmt.low_bits
+            key = row.order.key(bits) >> fmt.low_bits
             visit(_adjacent([key], position, self.align), [real])

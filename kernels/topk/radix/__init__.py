@@ -21,6 +21,18 @@ class RadixMaskSpec(RadixSpec):
 
 
 @dataclass(frozen=True)
+class StripedSpec(RadixSpec):
+    """For a cluster whose blocks must share a long list evenly."""
+
+    kind, needs_clusters = "radix_striped", True
+
+
+@dataclass(frozen=True)
+class StripedMaskSpec(StripedSpec, RadixMaskSpec):
+    kind = "radix_mask_striped"
+
+
+@dataclass(frozen=True)
 class GiantSpec(Spec):
     """One of the launches that spread a row over the whole GPU. giant.py describes them."""
 

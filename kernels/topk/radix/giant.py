@@ -14,6 +14,7 @@ time. If a bracket that is open above would have very many ties at its low end, 
 them, and they are only counted.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
@@ -26,6 +27,7 @@ from kernels.primitives.block.reduce import BlockReduce
 from kernels.primitives.block.scan import BlockScan
 from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
+from kernels.primitives.dsl.keys import Order
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.ranges import Ranges
 from kernels.primitives.dsl.scalar import below, bit_length, maximum, minimum
@@ -34,12 +36,14 @@ from kernels.primitives.dsl.views import BYTE, WORD, Item, View, element, words
 from kernels.primitives.select import workspace
 from kernels.primitives.select.probe import BURST_CHUNKS, FACTS, Probe, margin
 from kernels.primitives.select.radix import EXACT, ByCount, RadixSelect, State
+from kernels.primitives.select.results import Results
 from kernels.primitives.select.sources import Row, Run
 from kernels.primitives.select.workspace import LIST, LIST_AND_COUNT_TIES, SKIP, Counts, Workspace
 from kernels.topk.radix import GiantSpec
-from kernels.topk.radix.winners import Output, Results, count_winners
+from kernels.topk.radix.winners import Output, count_winners
 
 _LEAST_PROBE_SHIFT = 2  # For a short range. Its probe must still be a few bursts apart.
+_LOADS = 8  # Quads in flight. A block whose list overflowed waits on these alone.
 
 
 class Rows(NamedTuple):
@@ -51,7 +55,7 @@ class Rows(NamedTuple):
     scratch: Pointer  # (rows, scratch_pitch) bytes: the workspace, and from `lists_at` the lists
     n: Int64
     scratch_pitch: Int64
-    smallest: Int32
+    order: Order
     split_shift: Int32  # This launch has 2**split_shift blocks for each row.
 
 
@@ -96,9 +100,10 @@ class Step(Kernel):
         return Shared(tiles, select, scanner, BlockReduce.take(arena, self.threads, 2))
 
     def block(self, rows: Rows) -> Block:
+        self.take_turn()
         index, split = RowSplit.of_block(rows.split_shift)
         ranges = Ranges(rows.starts, rows.lengths, rows.n)
-        row = Row.of(self.fmt, rows.x, index, ranges, rows.smallest)
+        row = Row.of(self.fmt, rows.x, index, ranges, rows.order)
         scratch = View(rows.scratch, BYTE).row(index, rows.scratch_pitch)
         work = Workspace.take(Arena(scratch.address))
         return Block(index, row, split, scratch, work, self.layout(Arena.of_block(held=True)))
@@ -114,7 +119,8 @@ class Step(Kernel):
         address = choose(uses_list, own.elements.address, partition.elements.address)
         elements = View(address, element(self.fmt), changes=self.streams)
         length = choose(uses_list, listed, partition.length)
-        return Run.of_warp(self.fmt, self.threads, elements, length, block.row.flip)
+        run = Run.of_warp(self.fmt, self.threads, elements, length, block.row.order)
+        return replace(run, loads=_LOADS)
 
     def fill(self, block: Block, select: RadixSelect, run: Run, state: State, index: Int32) -> None:
         """Bins the run's keys in shared memory, and adds the bins to the row's histogram."""
@@ -187,7 +193,7 @@ class Split(Step):
             compactor = Compactor(self.fmt, self.threads, partition, shared.tiles, shared.scanner)
             compactor.prefetch()
             with_ties = mode == LIST_AND_COUNT_TIES
-            inside, *mine = compactor.compact_between(low, high, ceiling, with_ties, row.flip, own)
+            inside, *mine = compactor.compact_between(low, high, ceiling, with_ties, row.order, own)
             above, ties = shared.reducer.reduce(*(("add", it) for it in mine))
             counts.value = above, inside, above + inside, ties
             for i, count in enumerate(counts.value):

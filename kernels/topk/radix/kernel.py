@@ -14,7 +14,8 @@ fifths of the row. Where the bound has many ties, only the earliest can win and 
 
 A row belongs to a cluster, which may be one block. Each block takes a contiguous *partition* of the
 row and keeps its own list, and the cluster adds up its histograms. giant.py spreads a row over more
-blocks than a cluster has.
+blocks than a cluster has. If a block has no room for the whole list, a trend in the row could
+overflow it. Where the probe shows that, the blocks take stripes instead: see striped.py.
 """
 
 from typing import Any, NamedTuple
@@ -28,17 +29,19 @@ from kernels.primitives.block.reduce import BlockReduce
 from kernels.primitives.block.scan import BlockScan
 from kernels.primitives.dsl.flow import Var, choose, otherwise, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
+from kernels.primitives.dsl.keys import Order
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.ptx import touch
 from kernels.primitives.dsl.ranges import Ranges
 from kernels.primitives.dsl.scalar import below
-from kernels.primitives.dsl.threads import WARP
+from kernels.primitives.dsl.threads import WARP, thread_index
 from kernels.primitives.dsl.views import WORD, Item, View, element
 from kernels.primitives.select.probe import FACTS, Prober
 from kernels.primitives.select.radix import ByCount, RadixSelect, State
+from kernels.primitives.select.results import Results
 from kernels.primitives.select.sources import Row, Run
-from kernels.topk.radix import RadixMaskSpec, RadixSpec
-from kernels.topk.radix.winners import Output, Results
+from kernels.topk.radix import RadixMaskSpec, RadixSpec, StripedSpec, striped
+from kernels.topk.radix.winners import Output
 
 
 class Shared(NamedTuple):
@@ -46,6 +49,7 @@ class Shared(NamedTuple):
     select: RadixSelect
     scanner: BlockScan  # Unguarded: the compaction and the select end with barriers.
     reducer: BlockReduce
+    counts: View  # For stripes: of the probe, in each partition.
     list: List
 
 
@@ -54,6 +58,7 @@ class RadixRows(Kernel):
         self.fmt, self.threads = fmt, spec.threads
         self.resident_blocks = 1024 // spec.threads
         self.is_mask = isinstance(spec, RadixMaskSpec)
+        self.is_striped = isinstance(spec, StripedSpec)
 
     def facts(self) -> dict[str, Any]:
         return {**super().facts(), **FACTS}
@@ -63,7 +68,8 @@ class RadixRows(Kernel):
         select = RadixSelect.take(arena, self.fmt, self.threads)
         scanner = BlockScan.take(arena, self.threads, 2).unguarded
         reducer = BlockReduce.take(arena, self.threads)
-        return Shared(tiles, select, scanner, reducer, List.take(arena, self.fmt, capacity))
+        counts = arena.take(WORD, WARP * self.is_striped)
+        return Shared(tiles, select, scanner, reducer, counts, List.take(arena, self.fmt, capacity))
 
     @cute.kernel(preprocess=False)
     def kernel(
@@ -75,7 +81,7 @@ class RadixRows(Kernel):
         results: Results,
         n: Int64,
         k: Int32,
-        smallest: Int32,
+        order: Order,
         missing: Int32,  # The value of a winner that a short range lacks.
         cluster_shift: Int32,  # A row has 2**cluster_shift blocks.
         capacity: Int32,  # Of each block's list: a multiple of four.
@@ -84,7 +90,7 @@ class RadixRows(Kernel):
     ) -> None:
         fmt, threads = self.fmt, self.threads
         row_index, cluster = Cluster.of_block(cluster_shift, is_supported=self.has_clusters)
-        row = Row.of(fmt, x, row_index, Ranges(starts, lengths, n), smallest)
+        row = Row.of(fmt, x, row_index, Ranges(starts, lengths, n), order)
         output = Output.of(fmt, threads, row_index, k, results)
         output = output._replace(is_mask=Boolean(self.is_mask))
         if self.is_mask:
@@ -95,6 +101,8 @@ class RadixRows(Kernel):
             output.write_without_select(fmt, row, k, missing, cluster)
         with otherwise():
             shared = self.layout(Arena.of_block(held=True), capacity)
+            if self.is_striped:
+                shared.counts.set(thread_index(), Int32(0), thread_index() < WARP)
             shared = shared._replace(select=shared.select.cleared())
             partition = row.partition(cluster)
 
@@ -104,33 +112,48 @@ class RadixRows(Kernel):
             with when(worth_listing & (k <= most_listed)):
                 compactor = Compactor(fmt, threads, partition, shared.tiles, shared.scanner)
                 prober = Prober(shared.select, shared.reducer, compactor, row, probe_shift)
-                kth, run = self.select_from_list(prober, shared.list, k, cluster)
+                kth, run, in_stripes = self.select_from_list(prober, shared, k, cluster)
                 is_written.value = kth.found
-                with when(kth.found):
+                with when(kth.found & ~in_stripes):
                     cluster.finish_reading()
                     output.write(run, shared.list.indices.get, kth, shared.scanner)
+                if self.is_striped:
+                    with when(kth.found & in_stripes):
+                        stripes = striped.deal(row, cluster)
+                        striped.write(output, run, shared.list, kth, stripes, cluster, shared.tiles)
 
             # The last resort: select from the row itself, which reads it once for each pass.
             with when(~is_written.value):
-                run = Run.of_warp(fmt, threads, partition.elements, partition.length, row.flip)
+                run = Run.of_warp(fmt, threads, partition.elements, partition.length, row.order)
                 kth = shared.select.run(ByCount(run.keys), shared.select.every_key(k), cluster)
                 cluster.finish_reading()
                 output.write(run, lambda at, _: partition.first_index + at, kth, shared.scanner)
             cluster.wait_for_readers()
 
     def select_from_list(
-        self, prober: Prober, own: List, k: Int32, cluster: Cluster
-    ) -> tuple[State, Run]:
-        """The k-th key, if the cluster's lists held it, and this warp's run of the block's list."""
-        select, flip = prober.select, prober.row.flip
+        self, prober: Prober, shared: Shared, k: Int32, cluster: Cluster
+    ) -> tuple[State, Run, Boolean]:
+        """The k-th key, if the cluster's lists held it, this warp's run of the block's list, and
+        whether the lists are of stripes.
+        """
+        select, order, own = prober.select, prober.row.order, shared.list
 
         def run(count: Int32) -> Run:
             elements = own.elements.of(element(self.fmt))
-            return Run.of_warp(self.fmt, self.threads, elements, count, flip)
+            return Run.of_warp(self.fmt, self.threads, elements, count, order)
 
-        kth, count = Var(State.not_found()), Var(Int32(0))
+        kth, count, in_stripes = Var(State.not_found()), Var(Int32(0)), Var(Boolean(False))
         with prober.bounds(k, cluster, until=lambda: kth.value.found) as bound:
-            count.value = prober.compactor.compact(bound.key, flip, own, bound.quota)
+            if self.is_striped:
+                most = bound.probe.most_in_a_partition(bound.key, cluster, shared.counts)
+                in_stripes.value = bound.probe.scattered | (most > own.capacity)
+                with when(in_stripes.value):
+                    compactor = striped.by_stripes(
+                        prober.compactor, striped.deal(prober.row, cluster)
+                    )
+                    count.value = compactor.compact(bound.key, order, own, bound.quota)
+            with when(~in_stripes.value):
+                count.value = prober.compactor.compact(bound.key, order, own, bound.quota)
             overflowed = count.value > own.capacity
             keys = run(choose(overflowed, Int32(0), count.value)).keys
             # If the bound has many ties, the first bin holds them alone.
@@ -139,4 +162,4 @@ class RadixRows(Kernel):
             # Past the quota, a later block's ties would stand in for those that were left out.
             skips_ties = (bound.quota != 0) & (state.low == bound.key) & (state.need > bound.quota)
             kth.value = state._replace(found=state.found & ~skips_ties)
-        return kth.value, run(count.value)
+        return kth.value, run(count.value), in_stripes.value

@@ -8,24 +8,23 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Int32, cute
 
-from kernels.encoding import INT_MAX, INT_MIN, Format, ordered
+from kernels.encoding import INT_MAX, INT_MIN, Format
 from kernels.primitives.block.cluster import RowSplit
 from kernels.primitives.block.scan import BlockScan
 from kernels.primitives.dsl.flow import Var, choose, long_loop, when
-from kernels.primitives.dsl.kernel import Pointer
-from kernels.primitives.dsl.keys import reaches
 from kernels.primitives.dsl.ptx import add_where
-from kernels.primitives.dsl.scalar import unsigned_minimum
+from kernels.primitives.dsl.scalar import below, count, unsigned_minimum
 from kernels.primitives.dsl.threads import lane_index, thread_index
 from kernels.primitives.dsl.views import WORD, View, element, words
 from kernels.primitives.select.radix import State
+from kernels.primitives.select.results import Results
 from kernels.primitives.select.sources import Entry, Row, Run
 from kernels.primitives.warp.collective import reduce_warp
 
 IndexOf = Callable[[Int32, Boolean], Int32]  # From an offset in a run, if it is needed.
 
 
-def _number(condition: Boolean, counter: Var) -> Int32:
+def number(condition: Boolean, counter: Var) -> Int32:
     """Gives the lanes where it holds the counter's next numbers, in order."""
     votes = Int32(cute.arch.vote_ballot_sync(condition))
     first = counter.value
@@ -37,22 +36,16 @@ def count_winners(run: Run, kth: State) -> tuple[Int32, Int32]:
     """This warp's keys above the k-th, and those at it."""
     counts = Var([Int32(0)] * 2)
 
-    def count(key: Int32) -> None:
+    def add(key: Int32) -> None:
         above, reaching = counts.value
         counts.value = [
             add_where(key > kth.high, above, 1),
             add_where(key >= kth.low, reaching, 1),
         ]
 
-    run.keys(count)
+    run.keys(add)
     above, reaching = (reduce_warp(it, "add") for it in counts.value)
     return above, reaching - above
-
-
-class Results(NamedTuple):
-    values: Pointer  # (rows, k), or 0 if nothing reads them
-    indices: Pointer  # (rows, k)
-    thresholds: Pointer  # (rows, 2): for a mask, instead of those two; or 0
 
 
 class Output(NamedTuple):
@@ -105,10 +98,15 @@ class Output(NamedTuple):
         """Finds this warp's last winning tie."""
         seen = Var(Int32(0))
         for batch in run.in_order():
-            for entry in batch:
-                is_tie = entry.real & (ordered(entry.element ^ run.flip) >> run.fmt.low_bits == key)
-                with when(is_tie & (_number(is_tie, seen) == ties - 1)):
-                    self.threshold[0] = [key, index_of(entry.offset, Boolean(True))]
+            tied = [
+                it.real & (run.order.key(it.element) >> run.fmt.low_bits == key) for it in batch
+            ]
+            before, seen.value = seen.value, seen.value + reduce_warp(count(tied), "add")
+            with when(below(ties - 1 - before, seen.value - before)):
+                numbered = Var(before)
+                for entry, is_tie in zip(batch, tied, strict=True):
+                    with when(is_tie & (number(is_tie, numbered) == ties - 1)):
+                        self.threshold[0] = [key, index_of(entry.offset, Boolean(True))]
 
     def _write_run(
         self, run: Run, index_of: IndexOf, kth: State, slot: Var, counts: tuple[Int32, ...]
@@ -120,8 +118,8 @@ class Output(NamedTuple):
         splits = (taken != 0) & (taken != ties)
 
         def at_least(key: Int32) -> Callable[[Entry], Boolean]:
-            test = reaches(key << run.fmt.low_bits, run.flip)
-            return lambda entry: entry.real & test(entry.element)
+            interval = run.order.reaching(key << run.fmt.low_bits)
+            return lambda entry: entry.real & interval.holds(entry.element)
 
         with when(~splits & (above + taken != 0)):
             self._write_where(
@@ -134,7 +132,7 @@ class Output(NamedTuple):
 
             def wins(entry: Entry) -> Boolean:
                 is_tie = reaching(entry) & ~(exceeding(entry) & (above != 0))
-                return reaching(entry) & ((_number(is_tie, seen) < taken) | ~is_tie)
+                return reaching(entry) & ((number(is_tie, seen) < taken) | ~is_tie)
 
             self._write_where(wins, run, index_of, slot)
 
@@ -146,7 +144,7 @@ class Output(NamedTuple):
         for batch in run.in_order():
             indices = [index_of(it.offset, it.real) for it in batch]
             won = list(map(wins, batch))
-            slots = [_number(ok, slot) for ok in won]
+            slots = [number(ok, slot) for ok in won]
             for at, index, ok in zip(slots, indices, won, strict=True):
                 all_indices.set(at, index, ok)
             with when(self.wants_values):

@@ -1,4 +1,4 @@
-"""Top-k of short rows, in registers: a tournament in kernel.py, and a sieve in sieve.py."""
+"""Top-k of short rows, in registers: a tournament, a sorted sieve and an unsorted one."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,11 +14,18 @@ class ShortSpec(TiledSpec):
     """Serves any row of up to `n` elements, any k up to `k`, and any ranges."""
 
     kind, source = "short", "kernels.topk.short.kernel:ShortRows"
+    offload: int = 60
+    warps: int = 2
     two_copies: bool = False  # Ranges get their own code: a longer build, and up to 8% less time.
 
     @property
     def has_two_copies(self) -> bool:
         return self.two_copies or self.n <= _TINY
+
+    def flaw(self) -> str | None:
+        if not self.skews and 32 // self.lanes * self.batches * self.bits % 128:
+            return "a tile whose rows are not skewed must start on a chunk, whatever their length"
+        return super().flaw()
 
 
 @dataclass(frozen=True)
@@ -26,8 +33,6 @@ class SieveSpec(ShortSpec):
     """The same, by a radix selection, which is faster where k is a large fraction of the row."""
 
     kind, source = "sieve", "kernels.topk.short.sieve:SievedRows"
-    offload: int = 60
-    warps: int = 2
 
     def flaw(self) -> str | None:
         if self.groups or self.batches > 1:
@@ -36,12 +41,24 @@ class SieveSpec(ShortSpec):
 
 
 @dataclass(frozen=True)
-class MaskSpec(TiledSpec):
-    """Serves masks of any row of up to `n` elements, with any k and any ranges."""
+class UnsortedSpec(TiledSpec):
+    """Serves any row of up to `n` elements with any k and any ranges, unsorted or as a mask."""
 
-    kind, source = "short_mask", "kernels.topk.short.mask:ShortMasks"
+    kind, source = "sift", "kernels.topk.short.unsorted:UnsortedRows"
     warps: int = 2
 
     @classmethod
     def listed(cls, bits: int, **fields: Any) -> list[Spec]:
-        return [cls(bits, k=fields["lanes"], **fields)]  # It holds no winners, so the least k.
+        return [cls(bits, k=fields["lanes"], **fields)]  # No lane holds winners, so the least k.
+
+
+@dataclass(frozen=True)
+class BlockSpec(UnsortedSpec):
+    """The same for longer rows. Each takes a block, whose threads are the `lanes`."""
+
+    kind, source = "sift_block", "kernels.topk.short.unsorted:UnsortedBlock"
+
+    def flaw(self) -> str | None:
+        if self.lanes < 64 or self.n % (32 * self.lanes) or self.n >= 2**16:
+            return "it needs several warps, whole planes for each thread, and n under 65536"
+        return None

@@ -14,11 +14,14 @@ from kernels.primitives.warp.tiled_spec import MOST_SPREAD, TiledSpec
 from kernels.spec import FLOATS
 from kernels.topk.short import ShortSpec, SieveSpec
 
-_LONGEST = 4096
+_LONGEST_FIT = 4096
 _WINNERS_PER_LANE = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _NEARLY_BEST = 1.15  # A fit is the smallest kernel whose estimate is within this of the best.
+_NETWORK = {16: 0.98, 32: 1.2}  # Of its tally. A float32 network is followed by a repair.
 _MOST_KEYS = 128  # Keys per lane in one round: more spill registers.
-_MOST_SEGMENT_BYTES = 512  # Bytes per lane: more leave too few warps on an SM.
+_MOST_TILE_BYTES = 20480  # Per warp: more leave too few warps on an SM.
+_CROWDED_SEGMENT_BYTES = 800  # Per lane. So few warps then fit that half of the slots go unused.
+_LEAST_BLOCK_BYTES = 6144  # Fewer make blocks faster than the GPU starts them.
 _LEAST_TILE_BYTES = 2048  # Bytes per warp: fewer keep too few loads in flight.
 
 
@@ -46,42 +49,44 @@ class _Tally:
 
 
 def _tournament_slots(spec: TiledSpec) -> float:
-    fmt = Format(spec.bits)
-    tally = _Tally()
-    starts = 1
-    span = spec.n // spec.lanes
-    tally.slots += 100 / spec.batches + 16 * spec.k / spec.lanes
+    tally, reading = _Tally(), 0.0
+    starts, span = 1, spec.n // spec.lanes
     for group in (*spec.groups, 1):
         keys = starts * span // group
         if keys > _MOST_KEYS:
             return math.inf
-        words = starts * span * fmt.size / 4
-        tally.slots += 8 * starts + 2 * words + keys * (3 if group == 1 else 7)
+        reading += 5 * starts * span * spec.bits / 32 + 2.7 * keys
         LaneTopK(tally, spec.lanes, spec.k)([None] * keys, sort=group == 1)
-        starts = spec.k // spec.lanes
-        span = group
-    is_tight = spec.n * fmt.size > spec.lanes * _MOST_SEGMENT_BYTES // 2
-    return tally.slots * (1.25 if is_tight else 1)
+        starts, span = spec.k // spec.lanes, group
+    return _NETWORK[spec.bits] * tally.slots + reading + 24 * starts + 40 + 60 / spec.batches
 
 
-def sifting_slots(segment: int) -> int:
-    return 450 * math.ceil(segment / 32)
+def _sifting_slots(spec: TiledSpec) -> float:
+    # To add up a count: a whole warp has one instruction, and a block needs a barrier too.
+    shuffles = 1 if spec.lanes == 32 else min(math.log2(spec.lanes), 3)
+    segment = spec.n / spec.lanes
+    return 200 * math.ceil(segment / 32) + 3.2 * segment + 67 * shuffles
 
 
-def _sieve_slots(spec: SieveSpec) -> float:
-    tally = _Tally()
-    segment = spec.n // spec.lanes
-    winners = spec.k // spec.lanes
-    if segment > _MOST_KEYS:
-        return math.inf
+def _sieve_slots(spec: TiledSpec) -> float:
+    tally, winners = _Tally(), spec.k // spec.lanes
     LaneTopK(tally, spec.lanes, spec.k)([None] * winners, sort=True)
-    return tally.slots + sifting_slots(segment) + 32 * winners
+    return 0.82 * _NETWORK[spec.bits] * tally.slots + _sifting_slots(spec) + 58 * winners + 20
+
+
+def _unsorted_slots(spec: TiledSpec) -> float:
+    return _sifting_slots(spec) + 250
 
 
 def estimate(spec: TiledSpec) -> float:
-    """Issue slots per row. The constants are fitted to measured times."""
-    per_lane = _sieve_slots(spec) if isinstance(spec, SieveSpec) else _tournament_slots(spec)
-    return per_lane * spec.lanes
+    """Issue slots per row, even those that go unused. The constants are fitted to timings."""
+    slots = {"short": _tournament_slots, "sieve": _sieve_slots}.get(spec.kind, _unsorted_slots)
+    crowding = _segment_bytes(spec) / _CROWDED_SEGMENT_BYTES
+    return spec.lanes * slots(spec) * (1 + crowding**2)
+
+
+def _segment_bytes(spec: TiledSpec) -> int:
+    return spec.n // spec.lanes * spec.bits // 8
 
 
 def _configurations(fmt: Format, n: int, k: int, lanes: int) -> Iterator[ShortSpec]:
@@ -92,12 +97,13 @@ def _configurations(fmt: Format, n: int, k: int, lanes: int) -> Iterator[ShortSp
     for groups in rounds if k else ():
         step = lanes * max((fmt.per_chunk, *groups))
         least = max(k, n + (fmt.per_chunk - math.gcd(n, fmt.per_chunk)) * (n > MOST_SPREAD))
-        capacity = -(-min(least, _LONGEST) // step) * step
-        segment_bytes = capacity // lanes * fmt.size
-        if segment_bytes <= _MOST_SEGMENT_BYTES:
-            batches = max(_LEAST_TILE_BYTES // (32 * segment_bytes), 1)
-            yield ShortSpec(fmt.bits, capacity, k, lanes, groups, offload=60, batches=batches)
-            yield SieveSpec(fmt.bits, capacity, k, lanes, groups, batches=batches)
+        capacity = -(-least // step) * step
+        tile_bytes = 32 * capacity // lanes * fmt.size
+        if tile_bytes <= _MOST_TILE_BYTES:
+            batches = max(_LEAST_TILE_BYTES // tile_bytes, 1) if n <= MOST_SPREAD else 1
+            warps = 1 if tile_bytes >= _LEAST_BLOCK_BYTES else 2
+            for kind in (ShortSpec, SieveSpec):
+                yield kind(fmt.bits, capacity, k, lanes, groups, 60, batches, warps)
 
 
 def ranked(bits: int, n: int, k: int) -> list[ShortSpec]:
@@ -113,7 +119,7 @@ def fit(text: str) -> ShortSpec:
     if dtype not in FLOATS or len(sizes) != 2 or not all(size.isdecimal() for size in sizes):
         raise ValueError(f"a fit is dtype:N:k with a dtype among {tuple(FLOATS)}, but got {text!r}")
     n, k = map(int, sizes)
-    if not 1 <= k <= n <= _LONGEST or k > 512:
+    if not 1 <= k <= n <= _LONGEST_FIT or k > 512:
         raise ValueError(f"a fit needs 1 <= k <= N <= 4096 and k <= 512, but got {text!r}")
     specs = ranked(FLOATS[dtype], n, k)
     good = [spec for spec in specs if estimate(spec) <= _NEARLY_BEST * estimate(specs[0])]

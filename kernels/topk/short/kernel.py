@@ -18,12 +18,14 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
+from kernels.encoding import ordered
 from kernels.primitives.block.softmax import in_registers
 from kernels.primitives.dsl.flow import Var, choose, when
 from kernels.primitives.dsl.kernel import Pointer
+from kernels.primitives.dsl.keys import Order
 from kernels.primitives.dsl.ranges import Ranges
-from kernels.primitives.dsl.scalar import divide, minimum
-from kernels.primitives.dsl.threads import lane_index, sync_warp
+from kernels.primitives.dsl.scalar import below, minimum
+from kernels.primitives.dsl.threads import sync_warp
 from kernels.primitives.dsl.views import View, element
 from kernels.primitives.warp.collective import reduce_lanes
 from kernels.primitives.warp.tile import Skew, Tile
@@ -36,7 +38,7 @@ from kernels.topk.short.configurations import estimate
 class Extent(NamedTuple):
     """What is left of a row to select from."""
 
-    skew: Int32
+    start: Int32  # Its slot in the row's part of the tile.
     first_index: Int32
     length: Int32
 
@@ -59,35 +61,49 @@ class ShortRows(TiledKernel):
         n: Int32,
         k: Int32,
         softmax: Int32,
-        smallest: Int32,
+        order: Order,
+        rereads: Int32,  # Whether the values need the signs that their keys dropped.
         missing: Int32,  # The value of a winner that a short range lacks.
     ) -> None:
-        flip = smallest * self.fmt.signs
         ranges = Ranges(starts, lengths, Int64(n))
         with self.my_tile(rows) as (tile, window):
-            source = View(x, element(self.fmt)).row(window.first_row, n)
+            source = View(x, element(self.fmt))
             with when(ranges.given):
                 window.prefetch(ranges, self.tile_rows)
-            skew = tile.fill(
-                source, window.rows, n, flip, window.first_row + self.tile_rows >= rows
-            )
+            skew = tile.fill(source, window.first_row, rows, n, order.last(self.fmt))
+            if self.pads:
+                self.to_plain_order(tile, order)
             for is_ranged in self.cases(ranges.given):
                 for row in self.batches(window):
                     extent = Var(Extent(Int32(skew), Int32(0), n))
                     with when(is_ranged):
                         extent.value = self.keep_range(tile, window, ranges, row, skew)
-                    start, first, length = extent.value
-                    start = start if tile.skews else 0
-                    winners, positions = self.winners(tile, window, row, start, length, k)
-
+                    _, first, length = extent.value
                     real = minimum(length, k)
-                    found = Var(positions)
-                    elements = Var(self.with_softmax([it ^ flip for it in winners], real, softmax))
+                    winners, positions = self.winners(tile, window, row, extent.value, real, order)
+
+                    elements, found = Var(winners), Var(positions)
+                    with when(~order.is_plain(self.fmt)):
+                        elements.value = [order.element(ordered(it)) for it in winners]
+                        with when(rereads != 0):
+                            mine = minimum(self.row_in_tile(row), window.rows - 1)
+                            in_range = source.row(window.first_row + Int64(mine), n).at(first)
+                            elements.value = [
+                                in_range.get(it, below(it, length)) for it in positions
+                            ]
+                    elements.value = self.with_softmax(elements.value, real, softmax)
                     with when(is_ranged):
                         sync_warp()  # So that the others branch past this, and do not step through.
                         elements.value = self.first_of(elements.value, real, missing)
                         found.value = self.first_of([first + it for it in positions], real, -1)
                     self.store(window, row, k, (values, indices), elements.value, found.value)
+
+    def to_plain_order(self, tile: Tile, order: Order) -> None:
+        with when(~order.is_plain(self.fmt) & ~order.is_of_integers):
+            tile.convert(lambda word: order.with_new_signs(word, self.fmt))
+        if self.fmt.size == 4:
+            with when(order.is_of_integers):
+                tile.convert(lambda word: order.as_floats(word, self.fmt))
 
     def cases(self, condition: Boolean) -> Iterator[Boolean]:
         """The condition itself, or each of its values in its own copy of the loop's body."""
@@ -101,7 +117,7 @@ class ShortRows(TiledKernel):
     def keep_range(
         self, tile: Tile, window: Window, ranges: Ranges, first_row: Int32, skew: Skew
     ) -> Extent:
-        row = first_row + divide(lane_index(), self.spec.lanes)[0]
+        row = self.row_in_tile(first_row)
         moves = ranges.starts != 0
         first, length = window.extent(ranges, row)
         n = Int32(ranges.n)
@@ -112,10 +128,14 @@ class ShortRows(TiledKernel):
         return Extent(skew, first, length)
 
     def winners(
-        self, tile: Tile, window: Window, first_row: Int32, skew: Skew, n: Int32, k: Int32
+        self, tile: Tile, window: Window, first_row: Int32, extent: Extent, k: Int32, order: Order
     ) -> tuple[list[Int32], list[Int32]]:
-        """This lane's slice of its row's winners, best first: their bits and their indices."""
-        return Tournament(self.spec, self.fmt).select(tile, first_row, skew, length=n)
+        """This lane's slice of its row's winners, best first, and their offsets in the range.
+
+        The winners are floats that rank alike in the plain order.
+        """
+        skew = extent.start if tile.skews else 0
+        return Tournament(self.spec, self.fmt).select(tile, first_row, skew, length=extent.length)
 
     def with_softmax(self, elements: list[Int32], k: Int32, softmax: Int32) -> list[Int32]:
         def masked(logits: list[Float32]) -> list[Float32]:

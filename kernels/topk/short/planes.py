@@ -1,15 +1,19 @@
 """Bit planes: words in which bit i belongs to element i of 32."""
 
+import operator
 from collections.abc import Sequence
+from functools import reduce
 
 from cutlass import Int32, cute
 
 from kernels.encoding import Format
-from kernels.primitives.dsl.flow import choose
-from kernels.primitives.dsl.ptx import ones_after
+from kernels.primitives.dsl.flow import Var, choose, repeat
+from kernels.primitives.dsl.ptx import bits_below, highest_bit, ones_after
 from kernels.primitives.dsl.scalar import blend, maximum, permute, shift_right
+from kernels.primitives.dsl.views import View
 
 PLANE = 32  # Elements per plane.
+_LISTED_PER_PASS = 2  # From each mask: more save branches, and waste work on the last pass.
 
 
 def byte_planes(words: list[Int32], byte: Int32, fmt: Format) -> list[Sequence[Int32]]:
@@ -60,10 +64,34 @@ def low_ones(count: Int32) -> Int32:
     return ones_after(maximum(PLANE - count, 0))
 
 
-def first_ones(mask: Int32, count: Int32) -> Int32:
-    """Keeps the first `count` marked elements. It bisects for the last of them."""
+def first_ones(masks: Sequence[Int32], count: Int32) -> list[Int32]:
+    """Keeps the first `count` marked elements, where `count` may be any number."""
+    rooms = [count - ones(*masks[:i]) for i in range(len(masks) + 1)]
+    crossing, room = masks[0], count  # The last mask that has any room, which may not all fit.
+    for mask, left in zip(masks[1:], rooms[1:], strict=False):
+        crossing, room = choose(left > 0, (mask, left), (crossing, room))
     kept = Int32(0)
-    for step in (16, 8, 4, 2, 1):
+    for step in (16, 8, 4, 2, 1):  # Bisects for the last element that fits.
         wider = (kept << step) + ((1 << step) - 1)
-        kept = choose(ones(mask & wider) <= count, wider, kept)
-    return choose(ones(mask) <= count, mask, mask & kept)
+        kept = choose(ones(crossing & wider) <= room, wider, kept)
+    return [
+        choose(after >= 0, mask, choose(before > 0, mask & kept, 0))
+        for mask, before, after in zip(masks, rooms, rooms[1:], strict=False)
+    ]
+
+
+def list_marked(masks: Sequence[Int32], output: View, pitch: int, first: Int32, step: int) -> None:
+    """Writes `first + step * i` for each marked element i, in order, `pitch` items apart.
+
+    Each mask's entries are written backward, from its highest bit.
+    """
+    waiting = [Var(mask) for mask in masks]
+    ends = [Var(output.at(ones(*masks[: i + 1]) * pitch).address) for i in range(len(masks))]
+    with repeat(lambda: reduce(operator.or_, (mask.value for mask in waiting)) != 0):
+        for i, (mask, end) in enumerate(zip(waiting, ends, strict=True)):
+            entries = View(end.value, output.item).at(-_LISTED_PER_PASS * pitch)
+            end.value = entries.address
+            for entry in reversed(range(_LISTED_PER_PASS)):
+                bit = highest_bit(mask.value)
+                entries.set(entry * pitch, first + step * (i * PLANE + bit), mask.value != 0)
+                mask.value = bits_below(mask.value, bit)

@@ -7,16 +7,17 @@
 Why it is exact. The survivors always include the winners, and the sort sees their indices too.
 """
 
-import operator
-from functools import reduce
+from functools import partial
 from typing import NamedTuple
 
 from cutlass import Int32
 
 from kernels.encoding import INT_MAX, ordered, position_of
 from kernels.primitives.dsl import ptx
-from kernels.primitives.dsl.flow import Var, repeat
-from kernels.primitives.dsl.scalar import blend, divide, maximum
+from kernels.primitives.dsl.flow import Var, when
+from kernels.primitives.dsl.keys import Order
+from kernels.primitives.dsl.ranges import Ranges
+from kernels.primitives.dsl.scalar import blend, minimum
 from kernels.primitives.dsl.threads import WARP, lane_index, sync_warp
 from kernels.primitives.dsl.views import HALF_WORD, WORD, View, raw
 from kernels.primitives.warp.comparators import WarpOps
@@ -24,12 +25,11 @@ from kernels.primitives.warp.networks import LaneTopK
 from kernels.primitives.warp.repair import repair_order
 from kernels.primitives.warp.tile import Skew, Tile
 from kernels.primitives.warp.tiled import Window
-from kernels.topk.short.kernel import ShortRows
-from kernels.topk.short.planes import PLANE, ones
-from kernels.topk.short.sifting import Sieve
+from kernels.topk.short.kernel import Extent, ShortRows
+from kernels.topk.short.planes import list_marked, ones
+from kernels.topk.short.sifting import Lanes, Sieve
 
 _FIRST_LABEL = 0xFFFF  # An element's label is this minus its index, so that earlier ranks higher.
-_LISTED_PER_PASS = 2  # From each mask: more save branches, and waste work on the last pass.
 
 
 class RowList(NamedTuple):
@@ -49,20 +49,32 @@ class SievedRows(ShortRows):
         """The survivors' labels lie before the rows."""
         return max(super().head_bytes(), WARP * self.slots * HALF_WORD.size)
 
+    def keep_range(
+        self, tile: Tile, window: Window, ranges: Ranges, first_row: Int32, skew: Skew
+    ) -> Extent:
+        """The range stays where it is, because the sieve masks the rest."""
+        first, length = window.extent(ranges, self.row_in_tile(first_row))
+        return Extent(skew + minimum(first, Int32(ranges.n)), first, length)
+
     def winners(
-        self, tile: Tile, window: Window, first_row: Int32, skew: Skew, n: Int32, k: Int32
+        self, tile: Tile, window: Window, first_row: Int32, extent: Extent, k: Int32, order: Order
     ) -> tuple[list[Int32], list[Int32]]:
-        spec = self.spec
-        row = divide(lane_index(), self.spec.lanes)[0]
-        n = maximum(n, k)  # A short range is followed by padding.
-        sieve = Sieve(tile, spec.lanes)
-        first_index = self.lane_in_row() * self.segment - skew
-        real = sieve.between(-first_index, n - first_index, is_skew=True)
-        sifted = sieve.sift(real, n, k, room=spec.k)
+        spec, row = self.spec, self.row_in_tile(Int32(0))
+        sieve = Sieve(self.fmt, order, self.segment, Lanes(spec.lanes))
+        first_index = self.lane_in_row() * self.segment - extent.start
+        real = sieve.between(-first_index, extent.length - first_index)
+        segment = partial(tile.read, lane_index() * self.segment, self.segment)
+        sifted = sieve.sift(segment, real, extent.length, k, room=spec.k)
 
         labels = RowList(window.staging.of(HALF_WORD).at(row), self.batch_rows)
-        self.list_survivors(sieve, sifted.survivors, labels, _FIRST_LABEL - first_index)
-        elements, mine = self.share_evenly(tile, row * spec.n + skew, labels, sifted.count)
+        before = sieve.threads.before(ones(*sifted.survivors))
+        list_marked(
+            sifted.survivors, labels.at(before), labels.rows, _FIRST_LABEL - first_index, -1
+        )
+        sync_warp()
+        elements, mine = self.share_evenly(
+            tile, row * spec.n + extent.start, labels, sifted.count, order
+        )
 
         if self.fmt.size == 2:
             return self.sort_narrow(elements, mine)
@@ -71,7 +83,7 @@ class SievedRows(ShortRows):
         return elements, [_FIRST_LABEL - labels.at(entry).get() for entry in entries]
 
     def share_evenly(
-        self, tile: Tile, row_start: Int32, labels: RowList, count: Int32
+        self, tile: Tile, row_start: Int32, labels: RowList, count: Int32, order: Order
     ) -> tuple[list[Int32], list[Int32]]:
         """This lane's survivors and their labels. Past the list's end they rank last."""
         lane = self.lane_in_row()
@@ -79,25 +91,11 @@ class SievedRows(ShortRows):
         item = raw(self.fmt.size)
         listed = [i * self.spec.lanes < count - lane for i in range(self.slots)]
         mine = [labels.at(lane).get(i * WARP, ok, 0) for i, ok in enumerate(listed)]
-        pairs = zip(mine, listed, strict=True)
-        return [tile.layout.at(origin - label, item).get(0, ok) for label, ok in pairs], mine
-
-    def list_survivors(
-        self, sieve: Sieve, masks: list[Int32], labels: RowList, first_label: Int32
-    ) -> None:
-        """Writes the labels in the order of their indices. Each mask's are written backward."""
-        before = sieve.before_in_row(ones(*masks))
-        waiting = [Var(mask) for mask in masks]
-        ends = [Var(before + ones(*masks[: i + 1])) for i in range(len(masks))]
-        with repeat(lambda: reduce(operator.or_, (mask.value for mask in waiting)) != 0):
-            for i, (mask, end) in enumerate(zip(waiting, ends, strict=True)):
-                end.value = end.value - _LISTED_PER_PASS
-                for entry in reversed(range(_LISTED_PER_PASS)):
-                    bit = ptx.highest_bit(mask.value)
-                    label = first_label - i * PLANE - bit
-                    labels.at(end.value).set(entry * labels.rows, label, mask.value != 0)
-                    mask.value = ptx.bits_below(mask.value, bit)
-        sync_warp()
+        pairs, last = zip(mine, listed, strict=True), order.last(self.fmt)
+        found = Var([tile.layout.at(origin - label, item).get(0, ok, last) for label, ok in pairs])
+        with when(~order.is_plain(self.fmt)):
+            found.value = [order.as_floats(it, self.fmt) for it in found.value]
+        return found.value, mine
 
     def sort_narrow(
         self, elements: list[Int32], labels: list[Int32]

@@ -1,4 +1,4 @@
-"""A radix selection on bit planes, for the rows of a tile.
+"""A radix selection on bit planes, for rows in shared memory. Each thread has a segment of one.
 
     elements    5 2 7 4 6 1                                                            k = 2
     bit 2       1 0 1 1 1 0     four have it, which is enough    ->   tied  x . x x x .
@@ -13,17 +13,19 @@ they are few enough. If they never are, the tied are equal in every bit, and the
 """
 
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from cutlass import Boolean, Int32
 
-from kernels.encoding import INT_MIN
+from kernels.encoding import INT_MIN, Format
+from kernels.primitives.block.scan import BlockScan
 from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.flow import Var, choose, repeat, when
-from kernels.primitives.dsl.scalar import shift_right
+from kernels.primitives.dsl.keys import Order
+from kernels.primitives.dsl.scalar import blend, shift_right, unsigned_minimum
 from kernels.primitives.dsl.threads import WARP, lane_index
 from kernels.primitives.warp.collective import any_lane, reduce_lanes, reduce_warp, running_sum
-from kernels.primitives.warp.tile import Tile
 from kernels.topk.short.planes import PLANE, byte_planes, first_ones, having, low_ones, ones
 
 Masks = list[Int32]  # A bit for each element of this lane's segment.
@@ -55,59 +57,12 @@ class _Growing:
         return [mask - total for mask, total in zip(masks, self._negated.value, strict=True)]
 
 
-class Sieve:
-    def __init__(self, tile: Tile, lanes: int) -> None:
-        self.tile, self.lanes = tile, lanes
-        self.segment = tile.capacity // lanes
+class Lanes(NamedTuple):
+    """The threads of a row that has part of a warp, or all of it."""
 
-    def between(self, start: Int32, stop: Int32, is_skew: bool = False) -> Masks:
-        """The slots from `start` to `stop`, from this lane's first. A skew is under one plane."""
-        firsts = range(0, self.segment, PLANE)
-        masks = [low_ones(stop - first) for first in firsts]
-        for i, first in enumerate(firsts[:1] if is_skew else firsts):
-            masks[i] &= ~low_ones(start - first)
-        masks[-1] &= low_ones(Int32(self.segment % PLANE or PLANE))
-        return masks
+    lanes: int
 
-    def sift(
-        self, real: Masks, n: Int32, k: Int32, room: Int32 | int, first_row: Int32 | int = 0
-    ) -> Sifted:
-        """Of a row's n `real` elements, leaves its best k and up to `room` in all."""
-        fmt = self.tile.fmt
-        tied = Var(real)
-        ahead = _Growing(len(real))
-        needed, count, byte = Var(k), Var(n), Var(Int32(fmt.size - 1))
-        inverse = Var(Int32(-1))  # A zero is the better bit in the sign, and in negative numbers.
-        too_many, key = Var(any_lane(n > room)), Var(Int32(INT_MIN >> fmt.low_bits))
-        with repeat(lambda: too_many.value & (byte.value >= 0)):
-            first_slot = first_row * self.tile.capacity + lane_index() * self.segment
-            digit = Int32(255)
-            words = self.tile.read(first_slot, self.segment)
-            for step, planes in enumerate(byte_planes(words, byte.value, fmt)):
-                better = having(tied.value, planes, inverse.value)
-                found = self.row_sum(ones(*better))
-                too_few = ptx.sign_mask(found - needed.value)  # Then they all win.
-                needed.value = ptx.multiply_add(found, too_few, needed.value)
-                ahead.gain(better, too_few)
-                tied.value = having(tied.value, planes, inverse.value ^ too_few)
-                digit = ptx.multiply_add(too_few, 128 >> step, digit)
-                if step == 0:
-                    inverse.value = choose(byte.value == fmt.size - 1, too_few, inverse.value)
-            key.value += digit << (8 * byte.value)
-            count.value = k - needed.value + self.row_sum(ones(*tied.value))
-            too_many.value, byte.value = any_lane(count.value > room), byte.value - 1
-        with when(too_many.value):
-            tied.value, count.value = self.first_in_row(tied.value, needed.value), k
-        return Sifted(
-            ahead.joined_with(tied.value), count.value, key.value, too_many.value, tied.value
-        )
-
-    def first_in_row(self, masks: Masks, count: Int32) -> Masks:
-        """Keeps the row's first `count` marked elements."""
-        room = count - self.before_in_row(ones(*masks))
-        return [first_ones(mask, room - ones(*masks[:i])) for i, mask in enumerate(masks)]
-
-    def row_sum(self, count: Int32) -> Int32:
+    def total(self, count: Int32, step: int) -> Int32:
         if self.lanes == WARP:
             return reduce_warp(count, "add")
         if self.lanes == WARP // 2:  # Each of the two rows takes half of the word.
@@ -115,5 +70,65 @@ class Sieve:
             return shift_right(reduce_warp(count << shift, "add"), shift) & 0xFFFF
         return reduce_lanes(count, operator.add, self.lanes)
 
-    def before_in_row(self, count: Int32) -> Int32:
+    def before(self, count: Int32) -> Int32:
         return running_sum(count, self.lanes) - count
+
+
+class Warps(NamedTuple):
+    """The threads of a row that has a whole block."""
+
+    scanner: BlockScan
+
+    def total(self, count: Int32, step: int) -> Int32:
+        return self.scanner.alternating(Int32(step % 2)).reduce(("add", count))[0]
+
+    def before(self, count: Int32) -> Int32:
+        return self.scanner.scan(count)[0].before()
+
+
+class Sieve(NamedTuple):
+    fmt: Format
+    order: Order
+    segment: int  # Elements per thread.
+    threads: Lanes | Warps
+
+    def between(self, start: Int32, stop: Int32) -> Masks:
+        """The slots from `start` to `stop`, counted from this thread's first."""
+        firsts = range(0, self.segment, PLANE)
+        masks = [low_ones(stop - first) & ~low_ones(start - first) for first in firsts]
+        masks[-1] &= low_ones(Int32(self.segment % PLANE or PLANE))
+        return masks
+
+    def sift(
+        self, read: Callable[[], list[Int32]], real: Masks, n: Int32, k: Int32, room: Int32 | int
+    ) -> Sifted:
+        """Of a row's n `real` elements, leaves its best k <= n and up to `room` in all."""
+        fmt, top = self.fmt, self.fmt.size - 1
+        tied, ahead = Var(real), _Growing(len(real))
+        needed, excess, byte = Var(k), Var(n - k), Var(Int32(top))
+        inverse = Var(~(self.order.if_clear >> 31))  # All ones where a zero is the better bit.
+        too_many, key = Var(any_lane(n > room)), Var(Int32(INT_MIN >> fmt.low_bits))
+        with repeat(lambda: too_many.value & (byte.value >= 0)):
+            digit = Int32(255)
+            for step, planes in enumerate(byte_planes(read(), byte.value, fmt)):
+                if step == 0:  # A magnitude's sign counts as clear.
+                    counts = -Int32((byte.value != top) | ~self.order.drops_signs)
+                    planes = [plane & counts for plane in planes]
+                better = having(tied.value, planes, inverse.value)
+                found = self.threads.total(ones(*better), step)
+                too_few = ptx.sign_mask(found - needed.value)  # Then they all win.
+                excess.value = unsigned_minimum(excess.value, found - needed.value)
+                needed.value = ptx.multiply_add(found, too_few, needed.value)
+                ahead.gain(better, too_few)
+                tied.value = having(tied.value, planes, inverse.value ^ too_few)
+                digit = ptx.multiply_add(too_few, 128 >> step, digit)
+                if step == 0:  # The sign of the tied elements now says which bits their keys flip.
+                    flips = blend(~inverse.value ^ too_few, self.order.if_set, self.order.if_clear)
+                    inverse.value = choose(byte.value == top, -(flips & 1), inverse.value)
+            key.value += digit << (8 * byte.value)
+            too_many.value, byte.value = any_lane(k + excess.value > room), byte.value - 1
+        with when(too_many.value):
+            before = self.threads.before(ones(*tied.value))
+            tied.value, excess.value = first_ones(tied.value, needed.value - before), 0
+        survivors = ahead.joined_with(tied.value)
+        return Sifted(survivors, k + excess.value, key.value, too_many.value, tied.value)

@@ -27,4 +27,4 @@ class MergeSpec(Spec):
 
     kind, source = "merge", "kernels.topk.sort.merge:Merge"
     threads: int
-    items: int  # Winners per thread: more overlap their loads, and leave fewer blocks.
+    items: int  # Winners per thread: more share the cost of a search, and leave fewer blocks.

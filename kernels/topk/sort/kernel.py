@@ -20,12 +20,13 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from kernels.encoding import INT_MIN, LOWEST_BITS, Format, ordered, position_of, tag
+from kernels.encoding import INT_MIN, Format, ordered, position_of, tag
 from kernels.primitives.block.reduce import BlockReduce
 from kernels.primitives.block.softmax import in_registers
 from kernels.primitives.dsl import ptx
 from kernels.primitives.dsl.flow import Var, choose, otherwise, repeat, when
 from kernels.primitives.dsl.kernel import Kernel, Pointer
+from kernels.primitives.dsl.keys import Order
 from kernels.primitives.dsl.layout import Arena
 from kernels.primitives.dsl.ranges import Ranges
 from kernels.primitives.dsl.scalar import divide, minimum
@@ -86,11 +87,12 @@ class Sort(Kernel):
         k: Int32,
         runs: Int32,  # Of winners in a row. Each has a block, and merge.py joins them.
         softmax: Int32,
-        smallest: Int32,
+        order: Order,
+        rereads: Int32,  # Whether the values need the signs that their keys dropped.
         missing: Int32,  # The value of a winner that a short range lacks.
     ) -> None:
+        self.take_turn()
         shared = self.layout(Arena.of_block())
-        flip = smallest * self.fmt.signs
         row, run = divide(block_index(), runs)
         item = element(self.fmt)
         first, length = Ranges(starts, lengths, n).of(row)
@@ -101,15 +103,22 @@ class Sort(Kernel):
         start = choose(is_whole, Int64(row) * n + Int64(first), origin)
         source = View(x, item, changes=True).at(start)
         given = View(x_indices, WORD).at(origin)
-        elements = self.load(source, choose(is_whole, Int32(length), count), flip)
+        loaded = choose(is_whole, Int32(length), count)
+        elements = self.load(source, loaded, order)
         with when(~is_whole):
             self.fetch_indices(given, count, shared)
 
         in_order = self.sort_halves if self.fmt.size == 2 else self.sort_floats
-        keys, slots = in_order([word ^ flip for word in elements], shared)
+        keys, slots = in_order(elements, shared)
+
+        sorted_elements = Var([ordered(it) for it in keys])
+        with when(~order.is_plain(self.fmt)):
+            sorted_elements.value = list(map(order.element, keys))
+            with when(rereads != 0):
+                sorted_elements.value = [source.get(slot, slot < loaded) for slot in slots]
 
         real = Int32(minimum(length, Int64(k))) - passed
-        winners = self.with_softmax([ordered(it) ^ flip for it in keys], real, softmax, shared)
+        winners = self.with_softmax(sorted_elements.value, real, softmax, shared)
         winners = self.first_of(winners, real, missing)
         ptx.wait_for_copies()
         self.store(View(values, item).at(origin), count, winners, shared.exchange)
@@ -120,13 +129,15 @@ class Sort(Kernel):
             found.value = [shared.indices[slot] for slot in slots]
         self.store(View(indices, WORD).at(origin), count, found.value, shared.exchange)
 
-    def load(self, row: View, count: Int32, flip: Int32) -> list[Int32]:
-        """This thread's strided slots."""
+    def load(self, row: View, count: Int32, order: Order) -> list[Int32]:
+        """This thread's strided slots, as floats that rank alike in the plain order."""
         mine = row.at(thread_index())
-        padding = flip ^ LOWEST_BITS
+        padding = order.last(self.fmt)
         loaded = Var([padding] * self.items)
         for steps in self.strides_below(count):
             loaded.value = [mine.get(step, where, padding) for step, where in steps]
+        with when(~order.is_plain(self.fmt)):
+            loaded.value = [order.as_floats(it, self.fmt) for it in loaded.value]
         return loaded.value
 
     def fetch_indices(self, given: View, count: Int32, shared: Shared) -> None:

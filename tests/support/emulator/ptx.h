@@ -29,7 +29,8 @@ struct Operand {
 enum class Kind { kBranch, kReturn, kBarrier, kCollective, kTiles, kUnpack, kMemory };
 
 inline Kind KindOf(const std::string& name) {
-  if (name == "bra" || name == "ret") return name == "bra" ? Kind::kBranch : Kind::kReturn;
+  if (name == "bra") return Kind::kBranch;
+  if (name == "ret" || name == "exit") return Kind::kReturn;
   if (name == "shfl" || name == "vote" || name == "redux") return Kind::kCollective;
   if (name.rfind("bar", 0) == 0) return Kind::kBarrier;
   return name == "mma" ? Kind::kTiles : name == "mov" ? Kind::kUnpack : Kind::kMemory;
