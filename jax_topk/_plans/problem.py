@@ -87,24 +87,15 @@ class Problem:
             "missing": self.missing,
         }
 
-    def mask_arguments(self) -> Arguments:
-        """What every kernel that can write mask thresholds takes."""
-        ks = Buffer("ks") if self.has_ks else 0
-        thresholds = Buffer("thresholds") if self.mask else 0
-        return {
-            **self.row_arguments(),
-            "x": Buffer("x"),
-            "n": self.n,
-            "k": self.k,
-            "ks": ks,
-            "thresholds": thresholds,
-        }
-
     def radix_arguments(self) -> Arguments:
         """For a kernel that writes either winners or mask thresholds."""
-        values = Buffer("values") if self.wants_values and not self.mask else 0
-        winners: Arguments = {"values": values, "indices": 0 if self.mask else Buffer("indices")}
-        return {**self.mask_arguments(), **winners, "missing": self.missing}
+        return {
+            **self.selection_arguments(),
+            "values": Buffer("values") if self.wants_values and not self.mask else 0,
+            "indices": 0 if self.mask else Buffer("indices"),
+            "ks": Buffer("ks") if self.has_ks else 0,
+            "thresholds": Buffer("thresholds") if self.mask else 0,
+        }
 
 
 def last_nan(smallest: bool) -> int:

@@ -19,8 +19,7 @@ def plan(problem: Problem, target: Target, rows: int) -> Plan | None:
 def cheapest(
     problem: Problem, target: Target, rows: int, kinds: tuple[str, ...], k: int
 ) -> Kernel | None:
-    rule = target.settings("short", rows, problem.row_bytes, k, bits=problem.bits)
-    least_lanes = rule["least_lanes"]
+    least_lanes = target.settings("short", rows, problem.row_bytes, k)["least_lanes"]
     return _cheapest(target.manifest, kinds, problem.bits, problem.n, k, least_lanes)
 
 
