@@ -1,7 +1,7 @@
 """Bit planes: words in which bit i belongs to element i of 32."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 
 from cutlass import Int32, cute
@@ -16,12 +16,15 @@ PLANE = 32  # Elements per plane.
 _LISTED_PER_PASS = 2  # From each mask: more save branches, and waste work on the last pass.
 
 
-def byte_planes(words: list[Int32], byte: Int32, fmt: Format) -> list[Sequence[Int32]]:
-    """The planes of each bit in one byte of the packed elements, from the highest bit down."""
+def byte_planes(words: list[Int32], byte: Int32, fmt: Format) -> Iterator[Sequence[Int32]]:
+    """The planes of each bit in one byte of the packed elements, from the highest bit down.
+
+    Some instructions are emitted only when their plane is taken, so that a branch can skip them.
+    """
     step = PLANE * fmt.size // 4
     words = words + [Int32(0)] * (-len(words) % step)
     blocks = (_gathered(words[i : i + step], byte, fmt) for i in range(0, len(words), step))
-    return list(zip(*(reversed(_transposed(block)) for block in blocks), strict=True))
+    return zip(*map(_transposed, blocks), strict=True)
 
 
 def _gathered(words: list[Int32], byte: Int32, fmt: Format) -> list[Int32]:
@@ -38,14 +41,17 @@ def _gathered(words: list[Int32], byte: Int32, fmt: Format) -> list[Int32]:
     return result
 
 
-def _transposed(words: list[Int32]) -> list[Int32]:
-    """Within each byte, bit i of word j is swapped with bit j of word i."""
-    for distance, low in ((4, 0x0F0F0F0F), (2, 0x33333333), (1, 0x55555555)):
-        for j in (j for j in range(8) if not j & distance):
-            a, b = words[j], words[j + distance]
-            words[j] = blend(Int32(low), a, b << distance)
-            words[j + distance] = blend(Int32(low), shift_right(a, distance), b)
-    return words
+def _transposed(words: list[Int32]) -> Iterator[Int32]:
+    """Within each byte, bit i of word j is swapped with bit j of word i. The last comes first."""
+    half = len(words) // 2
+    if not half:
+        yield from words
+        return
+    low = Int32({4: 0x0F0F0F0F, 2: 0x33333333, 1: 0x55555555}[half])
+    pairs = list(zip(words[:half], words[half:], strict=True))
+    earlier = [blend(low, a, b << half) for a, b in pairs]
+    yield from _transposed([blend(low, shift_right(a, half), b) for a, b in pairs])
+    yield from _transposed(earlier)
 
 
 def having(masks: Sequence[Int32], planes: Sequence[Int32], inverse: Int32) -> list[Int32]:

@@ -13,7 +13,7 @@ they are few enough. If they never are, the tied are equal in every bit, and the
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from cutlass import Boolean, Int32
@@ -108,25 +108,37 @@ class Sieve(NamedTuple):
         needed, excess, byte = Var(k), Var(n - k), Var(Int32(top))
         inverse = Var(~(self.order.if_clear >> 31))  # All ones where a zero is the better bit.
         too_many, key = Var(any_lane(n > room)), Var(Int32(INT_MIN >> fmt.low_bits))
-        with repeat(lambda: too_many.value & (byte.value >= 0)):
-            digit = Int32(255)
-            for step, planes in enumerate(byte_planes(read(), byte.value, fmt)):
-                if step == 0:  # A magnitude's sign counts as clear.
-                    counts = -Int32((byte.value != top) | ~self.order.drops_signs)
-                    planes = [plane & counts for plane in planes]
-                better = having(tied.value, planes, inverse.value)
-                found = self.threads.total(ones(*better), step)
-                too_few = ptx.sign_mask(found - needed.value)  # Then they all win.
-                excess.value = unsigned_minimum(excess.value, found - needed.value)
-                needed.value = ptx.multiply_add(found, too_few, needed.value)
-                ahead.gain(better, too_few)
-                tied.value = having(tied.value, planes, inverse.value ^ too_few)
-                digit = ptx.multiply_add(too_few, 128 >> step, digit)
-                if step == 0:  # The sign of the tied elements now says which bits their keys flip.
-                    flips = blend(~inverse.value ^ too_few, self.order.if_set, self.order.if_clear)
-                    inverse.value = choose(byte.value == top, -(flips & 1), inverse.value)
+
+        def sift_bit(planes: Sequence[Int32], step: int) -> Int32:
+            """Returns -1 if the k-th key's bit is clear, and otherwise 0."""
+            if step == 0:  # A magnitude's sign counts as clear.
+                counts = -Int32((byte.value != top) | ~self.order.drops_signs)
+                planes = [plane & counts for plane in planes]
+            better = having(tied.value, planes, inverse.value)
+            found = self.threads.total(ones(*better), step)
+            too_few = ptx.sign_mask(found - needed.value)  # Then they all win.
+            excess.value = unsigned_minimum(excess.value, found - needed.value)
+            needed.value = ptx.multiply_add(found, too_few, needed.value)
+            ahead.gain(better, too_few)
+            tied.value = having(tied.value, planes, inverse.value ^ too_few)
+            if step == 0:  # The sign of the tied elements now says which bits their keys flip.
+                flips = blend(~inverse.value ^ too_few, self.order.if_set, self.order.if_clear)
+                inverse.value = choose(byte.value == top, -(flips & 1), inverse.value)
+            return too_few
+
+        def sift_half_byte(planes: Iterator[Sequence[Int32]], steps: range) -> None:
+            digit = Int32(sum(128 >> step for step in steps))
+            for step in steps:
+                digit = ptx.multiply_add(sift_bit(next(planes), step), 128 >> step, digit)
             key.value += digit << (8 * byte.value)
-            too_many.value, byte.value = any_lane(k + excess.value > room), byte.value - 1
+            too_many.value = any_lane(k + excess.value > room)
+
+        with repeat(lambda: too_many.value & (byte.value >= 0)):
+            planes = byte_planes(read(), byte.value, fmt)
+            sift_half_byte(planes, range(4))
+            with when(too_many.value):
+                sift_half_byte(planes, range(4, 8))
+            byte.value -= 1
         with when(too_many.value):
             before = self.threads.before(ones(*tied.value))
             tied.value, excess.value = first_ones(tied.value, needed.value - before), 0
