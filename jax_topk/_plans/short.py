@@ -9,6 +9,8 @@ from jax_topk._runtime.manifest import Kernel, Manifest
 from jax_topk._runtime.program import ROWS, Arguments, Launch, Plan
 
 _PADDED = 1  # Issue slots for each of a kernel's slots, if the row does not fill it.
+# A lone row also waits this long, in issue slots, for each unused slot of a lane and for a sieve.
+_PADDING_LATENCY, _SIEVE_LATENCY = 5, 300
 
 
 def plan(problem: Problem, target: Target, rows: int) -> Plan | None:
@@ -25,17 +27,19 @@ def cheapest(
 
 @lru_cache(maxsize=4096)
 def _cheapest(
-    manifest: Manifest, kinds: tuple[str, ...], bits: int, n: int, k: int, least_lanes: int
+    manifest: Manifest, kinds: tuple[str, ...], bits: int, n: int, k: int, least_lanes: float
 ) -> Kernel | None:
     """A kernel does the work of its full capacity. Of equals, the one for shorter rows wins.
 
-    Few rows leave lanes idle, so a kernel then saves nothing by giving a row under `least_lanes`.
-    A kernel that takes several batches in turn divides its lanes among them.
+    With few rows, the GPU has `least_lanes` for each. A row then costs at least that many lanes
+    for as long as its warp runs, even if it leaves most of them idle.
     """
 
     def cost(kernel: Kernel) -> tuple[float, int]:
         slots = kernel["issue_slots"] + _PADDED * kernel["n"] * (n != kernel["n"])
-        return slots * max(least_lanes * kernel["batches"] / kernel["lanes"], 1), kernel["n"]
+        latency = (slots + _PADDING_LATENCY * (kernel["n"] - n)) / kernel["lanes"]
+        latency += _SIEVE_LATENCY * (kernel["kind"] == "sieve")
+        return max(slots, least_lanes * kernel["batches"] * latency), kernel["n"]
 
     kernels = (kernel for kind in kinds for kernel in manifest.find(kind, bits))
     return min((it for it in kernels if holds(it, n) and k <= it["k"]), key=cost, default=None)

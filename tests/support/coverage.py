@@ -97,7 +97,7 @@ def _by_kernel(bits):
     sizes += [(n, n // 2 + 1, False) for n in sorted(sifted)]
     sizes += [(n, 20000, False) for n in (600001, 2**20 + 1)]  # No block has room for the list.
     sizes += [(n, k, True) for n in (6200, 12296) for k in (4, 100)]
-    extreme = [it for it in sizes if not 1024 < it[0] <= 6144]
+    extreme = [it for it in sizes if not 1024 < it[0] <= 6144 or it[0] == 2560]
     return _serving(bits, extreme, multiprocessors=_SMALL_GPU) | _serving(bits, sizes)
 
 

@@ -44,7 +44,7 @@ def test_every_kind_of_row_with_any_k_and_any_ranges(mask, dtype, rows, n):
 def test_every_short_kernel(kernels, kernel, force):
     """Whole rows, and unaligned ones with room for their skew and without."""
     dtype, rows = f"float{kernel['bits']}", 2 * kernel["rows_per_block"] + 17
-    least_lanes = kernel["lanes"] / kernel["batches"]
+    least_lanes = 0.8 * kernel["lanes"] / kernel["batches"]  # Too few for latency to decide.
     force(rules={"mask": {"try": ["sift", "radix"]}, "short": {"least_lanes": least_lanes}})
     for n, used in (
         (kernel["n"], True),
