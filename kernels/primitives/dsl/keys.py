@@ -90,13 +90,15 @@ class Order(NamedTuple):
 
     def with_new_signs(self, word: Int32, fmt: Format) -> Int32:
         """The same in one instruction, if the elements are not integers."""
-        kept = ~((self.if_clear ^ self.if_set) & fmt.signs)
-        return and_xor(word, kept, self.if_clear & fmt.signs)
+        return and_xor(word, self._kept(fmt), self.if_clear & fmt.signs)
 
     def largest_key(self, words: Sequence[Int32], fmt: Format) -> Int32:
-        if fmt.size == 4:
-            return maximum(*map(self.key, words))
-        return group_key([self.as_floats(word, fmt) for word in words], fmt)
+        """`group_key` for any order. Integers become their keys, and floats take new signs."""
+        if fmt.size == 2:
+            return group_key([self.with_new_signs(word, fmt) for word in words], fmt)
+        flipped = choose(self.is_of_integers, self.if_clear, self.if_clear & fmt.signs)
+        words = [and_xor(word, self._kept(fmt), flipped) for word in words]
+        return choose(self.is_of_integers, maximum(*words), group_key(words, fmt))
 
     def reaching(self, key: Int32) -> Interval:
         """The elements whose key is at least `key`. A test for them needs no key of theirs.
@@ -114,6 +116,10 @@ class Order(NamedTuple):
             doubled = Int32(2), *choose(self.is_reversed, small, large)
             found.value = choose(self.drops_signs, doubled, (1, -start, INT_MAX - key))
         return found.value
+
+    def _kept(self, fmt: Format) -> Int32:
+        """Every bit but the signs of magnitudes."""
+        return ~((self.if_clear ^ self.if_set) & fmt.signs)
 
     def _mask(self, signs: Int32) -> Int32:
         return blend(signs, self.if_set, self.if_clear)

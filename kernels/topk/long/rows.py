@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cutlass import Boolean, Int32, Int64
 
 from kernels.encoding import Format
-from kernels.primitives.dsl.flow import Var, choose, loop, otherwise, when
+from kernels.primitives.dsl.flow import Var, choose, loop, when
 from kernels.primitives.dsl.keys import Order, group_key
 from kernels.primitives.dsl.scalar import maximum
 from kernels.primitives.dsl.threads import LOG_WARP, WARP, lane_index
@@ -65,13 +65,15 @@ class Row:
         chunks = [start + lane_index() + WARP * i for i in range(loads)]
         keys = Var([Int32(0)] * loads)
         inside = (start >= self.first) & (start + WARP * loads <= self.end)
-        with when(inside & self.order.is_plain(self.fmt)):
-            mine = self.chunks.at(chunks[0])
-            loaded = [mine[i * WARP] for i in range(loads)]
-            keys.value = [group_key(words, self.fmt) for words in loaded]
-        with otherwise():
-            loaded = self.load_chunks(chunks, [self.holds(chunk) for chunk in chunks])
-            keys.value = [group_key(words, self.fmt) for words in loaded]
+        is_plain, mine = self.order.is_plain(self.fmt), self.chunks.at(chunks[0])
+        for applies, largest in ((is_plain, group_key), (~is_plain, self.order.largest_key)):
+            with when(inside & applies):
+                loaded = [mine[i * WARP] for i in range(loads)]
+                keys.value = [largest(words, self.fmt) for words in loaded]
+        with when(~inside):
+            last = self.order.last(self.fmt)
+            loaded = [self.chunks.get(chunk, self.holds(chunk), last) for chunk in chunks]
+            keys.value = [self.order.largest_key(words, self.fmt) for words in loaded]
         for step in loop(0, shift):
             stride = Int32(1) << step
             keys.value = [maximum(key, shuffle_xor(key, stride)) for key in keys.value]
