@@ -9,7 +9,6 @@ A prefix sum of the hits, over the lanes and then over the warps, gives each its
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import product
 from typing import NamedTuple
 
 from cutlass import Boolean, Int32, Int64, Uint32, cute
@@ -234,10 +233,9 @@ class Compactor:
         with when(tile < self._tile_count):
             ptx.wait_for_copies()
             sync_warp()
-            shifts = (16, 0) if self.fmt.size == 2 else (0,)
             found = Int32(0)
-            for i, (word, shift) in enumerate(product(self._segment(), shifts)):
-                found = ptx.add_where(interval.holds(word, shift), found, 1 << (_SEGMENT - 1 - i))
+            for i, is_hit in enumerate(interval.holds_each(self._segment(), self.fmt)):
+                found = ptx.add_where(is_hit, found, 1 << (_SEGMENT - 1 - i))
             hits.value = found
             with when((tile == 0) | (tile == self._tile_count - 1)):
                 first, stop = (ptx.ones_after(maximum(end - mine, 0)) for end in self._extent(tile))

@@ -9,7 +9,7 @@ An element becomes its key by an XOR with one of two masks, which its sign bit c
     uint32       80000000     80000000        To select the smallest, both masks are complemented.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -34,6 +34,11 @@ class Interval(NamedTuple):
         """A shift of 16 tests the low half of a word."""
         moved = multiply_add(element, self.factor << shift, self.offset)
         return Uint32(moved) <= Uint32(self.width)
+
+    def holds_each(self, words: Sequence[Int32], fmt: Format) -> Iterator[Boolean]:
+        """For each packed element, in memory order."""
+        shifts = (16, 0) if fmt.size == 2 else (0,)
+        return (self.holds(word, shift) for word in words for shift in shifts)
 
 
 class Order(NamedTuple):

@@ -113,11 +113,10 @@ class Probe:
         It holds for a probe of bursts. `counts` has a zero in shared memory for each lane.
         """
         interval = self._order.reaching(key << self._fmt.low_bits)
-        shifts = (16, 0) if self._fmt.size == 2 else (0,)
         per_task = Float32(cluster.size) * cute.arch.rcp_approx(Float32(self._count))
 
         def add(task: Int32, chunk: list[Int32]) -> None:
-            found = count(interval.holds(word, shift) for word in chunk for shift in shifts)
+            found = count(interval.holds_each(chunk, self._fmt))
             counts.fetch_add(Int32(Float32(task) * per_task), found, found != 0)
 
         self._each(add)
