@@ -20,4 +20,4 @@ __all__ = [
     "topk",
     "topk_mask",
 ]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
