@@ -126,6 +126,7 @@ def test_a_cluster_shares_the_list_of_a_row_with_a_trend(
     settings, force, dtype, threads, cluster, mode
 ):
     """One block's part of such a row holds every winner, and its list has no room for them."""
+    planning.skip_without_clusters()
     settings(threads, cluster, 2048)
     force(list_room=9000 // cluster)
     n, k = 70001, 3000

@@ -1,7 +1,6 @@
 """What only the second format can say, proved on two small kernels that are written in PTX."""
 
 import hashlib
-import os
 from typing import NamedTuple
 
 import jax
@@ -15,7 +14,7 @@ from jax_topk._ops.operation import Operation
 from jax_topk._runtime import manifest
 from jax_topk._runtime.custom_call import Column
 from jax_topk._runtime.program import SCRATCH, Buffer, Launch, Plan
-from tests.support import inputs
+from tests.support import inputs, planning
 from tests.support.reference import COLLECTIVE, mesh_of
 
 PARAMETERS = {"source": 8, "bias": 8, "target": 8, "scale": 4, "offset": 4}
@@ -78,8 +77,8 @@ operation = Operation(
 
 @pytest.fixture
 def probe(kernels, tmp_path, monkeypatch):
-    if kernels == "emulator" and os.environ["FAKE_CAPABILITY"] == "80":
-        pytest.skip("needs an architecture with clusters")
+    if kernels == "emulator":
+        planning.skip_without_clusters()
     image = PTX.encode() if kernels == "gpu" else b"\x7fELF"
     facts = {"sha256": hashlib.sha256(image).hexdigest(), "symbol": "jax_topk_probe_0"}
     cubins = dict.fromkeys(manifest.installed().architectures, facts)

@@ -4,9 +4,11 @@ from contextlib import contextmanager
 from unittest import mock
 
 import jax
+import pytest
 
 from jax_topk._plans import forcing
-from jax_topk._runtime import program
+from jax_topk._plans.target import Target
+from jax_topk._runtime import gpus, manifest, program
 
 
 @contextmanager
@@ -36,13 +38,24 @@ def changed(module, **changes):
     return _apart(mock.patch.multiple(module, **changes))
 
 
+def _running():
+    """With no GPU, a call has plans for every built architecture, and the emulator runs one."""
+    targets = Target.of(manifest.installed(), gpus.visible())
+    return next((it for it in targets if it.arch == "sm_90"), targets[0])
+
+
+def skip_without_clusters():
+    if not _running().has_clusters:
+        pytest.skip("needs an architecture with clusters")
+
+
 @contextmanager
 def recorded():
-    """A list that gets, for each custom call that is lowered, the kinds of its kernels."""
+    """A list that gets, for each custom call that is lowered, the kinds of kernel that it runs."""
     calls, encode = [], program.encode
 
     def record(buffers, variants):
-        plans = [plan for by_rows in variants.values() for plan in by_rows.values()]
+        plans = variants[_running().arch].values()
         calls.append({launch.kernel["kind"] for plan in plans for launch in plan.launches})
         return encode(buffers, variants)
 

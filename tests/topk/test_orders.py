@@ -86,6 +86,8 @@ MASKS = {
 
 @contextmanager
 def taking(path):
+    if any(kind.endswith("_striped") for kind in path.kinds):
+        planning.skip_without_clusters()
     with planning.forced(**path.choices), planning.recorded() as calls:
         yield
     assert calls and all(kinds == path.kinds for kinds in calls), calls
