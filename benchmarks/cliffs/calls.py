@@ -123,4 +123,7 @@ KNOWN = [
     Call("topk", 12, 2**22, 16384, _UNSORTED, "fading"),
     Call("topk", 1, 131072, 50, _UNSORTED),
     Call("nearest", 4, 5556614, 12, {"width": 3, "metric": "dot"}),
+    Call("nearest", 4736, 31, 7, {"width": 513}, "0.9 k live"),
+    Call("threshold", ELEMENTS // 3, 3, 0, {"min_p": 0.05}, "0.9 k live"),
+    Call("route", 1048577, 46, 1, {"score": "softmax", "bias": True}, "period 1000", "bfloat16"),
 ]
