@@ -76,6 +76,9 @@ def test_quantiles(device, axis, dtype, ignore_nans):
     x = 0.5 + 3 * inputs.normal((12, 9, 20)).round()
     x[1, 2, :], x[3, :, 4], x[:, 5, 6], x[7, 7, 7] = np.nan, np.nan, np.nan, -np.nan
     x = x.astype(jnp.dtype(dtype))
+    # From jax 0.12, `jnp.quantile` may give its gradient to any of the ties. Ranks have no ties.
+    ranks = np.float32(x).argsort(axis, stable=True).argsort(axis)
+    ranks = np.where(np.isnan(x), np.nan, ranks).astype(np.float32)
 
     def with_gradient(function):
         def run(x, q):
@@ -87,7 +90,8 @@ def test_quantiles(device, axis, dtype, ignore_nans):
     ours = with_gradient(partial(recipes()["quantile"], ignore_nans=ignore_nans))
     theirs = with_gradient(jnp.nanquantile if ignore_nans else jnp.quantile)
     for q in (0.0, 0.3, 0.5, 0.99, 1.0):
-        for found, expected in zip(ours(x, q), theirs(np.float32(x), q), strict=True):
+        value, gradient = theirs(np.float32(x), q)[0], theirs(ranks, q)[1]
+        for found, expected in zip(ours(x, q), (value, gradient), strict=True):
             assert found.dtype == dtype
             rtol = float(jnp.finfo(dtype).eps)
             np.testing.assert_allclose(np.float32(found), expected, rtol=rtol, atol=1e-5)
