@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax_topk._plans import giant
 from jax_topk._plans.forcing import forced
@@ -16,6 +16,9 @@ from jax_topk._runtime.program import Arguments, Launch, Plan
 # Elements per block of a cluster: fewer cost more in exchanges than they save.
 _LEAST_PARTITION = 8192
 _LEAST_PROBE_SHIFT = 4  # A larger probe costs more than the shorter list saves.
+# If a block has no room for k ties, rounded or sparse rows overflow its list and cost many passes.
+# This allows for the risk: more would give up speed on rows with few ties.
+_PASSES_IF_TIES_OVERFLOW = 1.75
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,11 @@ def plan(problem: Problem, target: Target, rows: int) -> Plan:
 
 def _passes(problem: Problem, launch: Launch) -> float:
     """How many times clusters read their rows."""
-    if launch.arguments["most_listed"] and not problem.has_ks:
-        return 1
-    return 2 + problem.element_bytes  # Histograms, a count and the writing.
+    arguments: Any = launch.arguments
+    if not arguments["most_listed"] or problem.has_ks:
+        return 2 + problem.element_bytes  # Histograms, a count and the writing.
+    holds_ties = arguments["capacity"] >= min(problem.k, problem.n // launch.cluster)
+    return 1 if holds_ties else _PASSES_IF_TIES_OVERFLOW
 
 
 def tuned(problem: Problem, target: Target, rows: int) -> Settings:

@@ -161,8 +161,13 @@ def test_large_unsorted_selections_take_one_launch_with_a_list_and_no_scratch(ro
 
 @pytest.mark.parametrize("rows", [8, 12, 16, 24, 64])
 def test_a_list_that_grows_takes_a_cluster_and_then_the_gpu(rows):
-    plans = (Case("float32", rows, 2**22, k, False).plans()[0] for k in (16384, 2**19))
+    plans = (Case("float32", rows, 2**22, k, False).plans()[0] for k in (8192, 2**19))
     assert [it.launches[0].kernel["kind"] for it in plans] == ["radix_striped", "giant"]
+
+
+@pytest.mark.parametrize(("rows", "k"), [(8, 32768), (12, 16384)])
+def test_long_rows_take_the_gpu_if_a_block_has_no_room_for_k_ties(rows, k):
+    assert Case("float32", rows, 2**22, k, False).plans()[0].launches[0].kernel["kind"] == "giant"
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
