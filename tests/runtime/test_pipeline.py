@@ -132,6 +132,15 @@ def a_search_within_its_memory_bound():
         points.assert_within_the_bound(program, *arrays, 10)
 
 
+def no_transposes_in_the_loop_of_a_searchs_gradient():
+    def loss(table, queries):
+        return jax_topk.nearest(queries, table.T, 32, implementation="cuda")[0].sum()
+
+    text = compiled_text(jax.grad(loss), array(768, 32768), array(4096, 768))
+    (sums,) = re.findall(r"= \(s32\[\], (f32\S+), .* while\(", text)  # After the loop's counter.
+    assert not sums.endswith("{0,1}")
+
+
 def no_collectives_among_clouds():
     graph = jax.vmap(lambda it: jax_topk.nearest(it, it, 20, implementation="cuda"))
     for kind in (AxisType.Auto, AxisType.Explicit):
@@ -146,6 +155,7 @@ def check_every_program():
     no_device_with_all_the_logits()
     a_call_for_every_function()
     a_search_within_its_memory_bound()
+    no_transposes_in_the_loop_of_a_searchs_gradient()
     no_collectives_among_clouds()
     views_without_the_barriers()
 

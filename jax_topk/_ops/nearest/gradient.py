@@ -86,8 +86,14 @@ def _summed(options: Sum, _: str | None, **operands: Array) -> Arrays:
         return plain.over_rows(_scatter, len(clouds))(total, chosen - first, terms)
 
     def total(shape: Sequence[Any], first: Any = 0) -> Array:
-        zeros = jnp.zeros_like(indices, wide, shape)
-        return lax.fori_loop(jnp.int32(0), jnp.int32(-(-k // width)), partial(add, first), zeros)
+        # The loop's state is flat. Otherwise, for the gradient of a transposed table, XLA gives it
+        # that layout, and transposes it there and back in every step.
+        def add_flat(step: Array, flat: Array) -> Array:
+            return add(first, step, flat.reshape(shape)).ravel()
+
+        zeros = jnp.zeros_like(indices, wide, [math.prod(shape)])
+        sums = lax.fori_loop(jnp.int32(0), jnp.int32(-(-k // width)), add_flat, zeros)
+        return sums.reshape(shape)
 
     def of_vectors(length: Any, first: Any) -> Array:
         sums = total((*clouds, length, d), first)
