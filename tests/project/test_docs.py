@@ -71,6 +71,7 @@ def test_the_readme_quotes_the_whole_jobs_and_the_worst_cliff():
         "a training layer has a lead of": "A training layer of 64 experts, forward and backward",
         "sampling with top-k and top-p has": "Sampling 64 requests, top-k and top-p",
         "pruning has": "Pruning half of 59 million weights",
+        "768-wide vectors has": "Retrieving 100 of a million 768-wide vectors for 1024 queries",
     }
     assert all(f"{words} {leads[job]}" in readme for words, job in quoted.items())
     assert all(lead in readme for lead in leads.values() if "**" in lead), "a loss is left out"
