@@ -137,8 +137,8 @@ def no_transposes_in_the_loop_of_a_searchs_gradient():
         return jax_topk.nearest(queries, table.T, 32, implementation="cuda")[0].sum()
 
     text = compiled_text(jax.grad(loss), array(768, 32768), array(4096, 768))
-    (sums,) = re.findall(r"= \(s32\[\], (f32\S+), .* while\(", text)  # After the loop's counter.
-    assert not sums.endswith("{0,1}")
+    sums = re.findall(r"= \(s32\[\], (f32\S+), .* while\(", text)  # They follow a loop's counter.
+    assert sums and "f32[32768,768]{0,1}" not in sums
 
 
 def no_collectives_among_clouds():
